@@ -1,0 +1,1 @@
+"""cosched-agent, which runs and confines jobs on a node."""

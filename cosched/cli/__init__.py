@@ -1,0 +1,1 @@
+"""The `cosched` command. A command imports what it needs only when it runs."""

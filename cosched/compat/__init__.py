@@ -1,0 +1,1 @@
+"""Other schedulers' commands, as thin skins on the client."""

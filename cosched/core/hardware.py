@@ -1,0 +1,43 @@
+"""What a node offers, as its agent reports it."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+CoreId = Annotated[int, Meta(ge=0, lt=65_536)]
+
+
+class Core(Struct, frozen=True):
+    """A logical CPU. Its `id` is the kernel's, except on an emulated node."""
+
+    id: CoreId
+    # The lowest id among its SMT siblings, so equal for all threads of one physical core.
+    physical: int
+    numa: int = 0
+
+
+class Gpu(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A whole device, or one MIG instance. Its identity is its UUID."""
+
+    uuid: str
+    model: str
+    memory_mib: int | None = None
+    # Empty where unknown.
+    near_cores: tuple[CoreId, ...] = ()
+    # For a MIG instance, the UUID of the device that it is part of.
+    mig_parent: str | None = None
+
+
+class Device(Struct, frozen=True):
+    """Another accelerator, such as an FPGA. Jobs ask for it by `kind`."""
+
+    kind: str
+    id: str
+
+
+class Hardware(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    cores: Annotated[tuple[Core, ...], Meta(min_length=1)]
+    memory_mib: Annotated[int, Meta(ge=1)]
+    gpus: tuple[Gpu, ...] = ()
+    devices: tuple[Device, ...] = ()
+    emulated: bool = False

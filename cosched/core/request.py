@@ -1,0 +1,80 @@
+"""What a job asks of the nodes. Every dialect and flag is parsed into this one type."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from cosched.core.units import MAX_MEMORY_MIB
+
+WHOLE_GPU = 1000
+MAX_COUNT = 1_000_000
+MAX_GROUPS = 1024
+
+Count = Annotated[int, Meta(ge=1, le=MAX_COUNT)]
+Label = Annotated[str, Meta(min_length=1, max_length=255)]
+
+
+class Group(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """`count` equal chunks. A chunk is never split over nodes; every amount is for one chunk.
+
+    Eight free ranks are eight chunks of one rank. Two nodes of four ranks are two chunks of
+    four ranks, with `own_node`.
+    """
+
+    count: Count = 1
+    ranks: Count = 1
+    cores: Count = 1
+    gpus: Annotated[int, Meta(ge=0, le=MAX_COUNT)] = 0
+    # How much of a device each of the `gpus` is, in thousandths.
+    gpu_milli: Annotated[int, Meta(ge=1, le=WHOLE_GPU)] = WHOLE_GPU
+    gpu_model: Label | None = None
+    # None until the daemon fills in its default.
+    memory_mib: Annotated[int, Meta(ge=1, le=MAX_MEMORY_MIB)] | None = None
+    # Named devices as (kind, count), sorted by kind.
+    devices: Annotated[tuple[tuple[Label, Count], ...], Meta(max_length=64)] = ()
+    # OMP_NUM_THREADS, where it is not the cores of one rank.
+    threads: Count | None = None
+    # No other chunk of the job shares this chunk's node.
+    own_node: bool = False
+    host: Label | None = None
+
+    @property
+    def threads_per_rank(self) -> int:
+        return self.threads or max(1, self.cores // self.ranks)
+
+
+class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The job's script runs on the node of the first chunk."""
+
+    groups: Annotated[tuple[Group, ...], Meta(min_length=1, max_length=MAX_GROUPS)] = (Group(),)
+    # No other job shares the job's nodes.
+    exclusive: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return sum(group.count * group.ranks for group in self.groups)
+
+    @property
+    def cores(self) -> int:
+        return sum(group.count * group.cores for group in self.groups)
+
+    @property
+    def gpus(self) -> float:
+        return whole_gpus(sum(g.count * g.gpus * g.gpu_milli for g in self.groups))
+
+    @property
+    def memory_mib(self) -> int | None:
+        if any(group.memory_mib is None for group in self.groups):
+            return None
+        return sum(group.count * (group.memory_mib or 0) for group in self.groups)
+
+    @property
+    def nodes(self) -> int | None:
+        """None where the number depends on placement."""
+        free_chunks = sum(group.count for group in self.groups if not group.own_node)
+        return sum(group.count for group in self.groups) if free_chunks <= 1 else None
+
+
+def whole_gpus(milli: int) -> float:
+    """Thousandths as devices: an int where it is whole, so that it prints as one."""
+    return milli / WHOLE_GPU if milli % WHOLE_GPU else milli // WHOLE_GPU

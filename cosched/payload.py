@@ -1,0 +1,36 @@
+"""What a job runs. The daemon stores it and hands it to agents without looking inside.
+
+Everything is bytes, since scripts, arguments and environments need not be UTF-8.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+MAX_SCRIPT_BYTES = 4 << 20
+# Of the environment and the arguments together. Linux itself usually allows 2 MiB.
+MAX_ENVIRONMENT_BYTES = 2 << 20
+
+# In a job, this variable lists, with spaces between, the variables that the agent set.
+# A submit from inside the job leaves them behind.
+JOB_VARIABLES = "COSCHED_JOB_VARIABLES"
+
+Dialect = Literal["native", "pbs"]
+
+
+class Payload(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    # With a script, `argv` holds its arguments. Without one, `argv` is the command.
+    script: Annotated[bytes, Meta(max_length=MAX_SCRIPT_BYTES)] | None = None
+    argv: tuple[bytes, ...] = ()
+    environment: dict[bytes, bytes] = {}
+    umask: Annotated[int, Meta(ge=0, le=0o777)] = 0o022
+    # Whose variables the job gets beside cosched's own.
+    dialect: Dialect = "native"
+    # Runs a script that has no `#!` line, and is the login shell. By default, the owner's.
+    shell: bytes | None = None
+    # Start through a login shell, which reads the profile files.
+    login: bool = False
+
+    def __post_init__(self) -> None:
+        if self.script is None and not self.argv:
+            raise ValueError("a job needs a script or a command")

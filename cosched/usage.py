@@ -1,0 +1,30 @@
+"""Measured use, as agents report it. None means unknown, never idle."""
+
+from msgspec import Struct
+
+
+class GpuUsage(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    # The share of time that a kernel was running, from 0 to 100. It is not fullness.
+    utilisation_percent: float | None = None
+    memory_mib: int | None = None
+    power_w: float | None = None
+    # Why the device cannot take jobs, if it cannot.
+    fault: str | None = None
+
+
+class JobUsage(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One job's use of one node."""
+
+    cores: float | None = None
+    memory_mib: int | None = None
+    # The mean over the job's GPUs.
+    gpu_utilisation_percent: float | None = None
+    gpu_memory_mib: int | None = None
+    gpu_power_w: float | None = None
+
+
+class NodeUsage(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    cores: float | None = None
+    memory_mib: int | None = None
+    # By UUID.
+    gpus: dict[str, GpuUsage] = {}

@@ -1,0 +1,1 @@
+"""coschedd, the scheduler daemon, and cosched-gateway, its relay on login nodes."""
