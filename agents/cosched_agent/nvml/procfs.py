@@ -1,0 +1,44 @@
+"""Device numbers from the kernel driver, which still lists a GPU that NVML cannot reach."""
+
+import re
+from pathlib import Path
+
+DeviceNumber = tuple[int, int]
+
+GPU_MAJOR = 195
+# The driver hands out at most this many minors. Those near 255 are shared control devices.
+GPU_MINOR_LIMIT = 32
+
+
+def gpu_minors(proc: Path) -> dict[int, str | None]:
+    """The minor of every GPU that the driver has bound, with its UUID as far as that is known."""
+    found = {}
+    for path in proc.glob("driver/nvidia/gpus/*/information"):
+        text = _read(path)
+        if minor := re.search(r"^Device Minor:\s*(\d+)", text, re.MULTILINE):
+            uuid = re.search(r"^GPU UUID:\s*(\S+)", text, re.MULTILINE)
+            found[int(minor[1])] = uuid[1] if uuid else None
+    return found
+
+
+def mig_capabilities(proc: Path) -> dict[str, DeviceNumber]:
+    """The nvidia-caps device of every instance, keyed as "gpu0/mig/gi1" and "gpu0/mig/gi1/ci0".
+
+    The number after "gpu" is the parent's minor, not its index.
+    """
+    major = re.search(r"^\s*(\d+) nvidia-caps$", _read(proc / "devices"), re.MULTILINE)
+    if major is None:
+        return {}
+    root = proc / "driver/nvidia/capabilities"
+    found = {}
+    for path in (*root.glob("gpu*/mig/gi*/access"), *root.glob("gpu*/mig/gi*/ci*/access")):
+        if minor := re.search(r"^DeviceFileMinor:\s*(\d+)", _read(path), re.MULTILINE):
+            found[str(path.parent.relative_to(root))] = (int(major[1]), int(minor[1]))
+    return found
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
