@@ -1,0 +1,164 @@
+"""Matches the words of a command line or of a directive against the option table."""
+
+import re
+
+from msgspec import Struct
+
+from cosched.core.errors import BadInputError
+from cosched.jobscript import values
+from cosched.jobscript.options import OPTIONS, Option
+from cosched.jobscript.origin import COMMAND_LINE, Origin, shown
+from cosched.jobscript.pbs_lists import RESOURCES
+from cosched.jobscript.settings import Command, Settings
+
+# Hyphens, dashes and minus signs that word processors put in, in UTF-8 and in Windows-1252.
+FALSE_DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212\uff0d\udc96\udc97"
+
+_LISTS = ("-l", "-W", "-v", "-J", "-t")
+_JOINERS = (",", ":", "+", "=")
+_LIKE_A_SIZE = re.compile("cpu|core|gpu|gres|mem|node|task|rank|proc|time|array|depend")
+# Spellings from other schedulers that are too far from ours for a guess.
+_SYNONYMS = {
+    "--ntasks": "--ranks",
+    "--np": "--ranks",
+    "--cpus": "--cores",
+    "--ncpus": "--cores",
+    "--cpus-per-task": "--cores",
+    "--gres": "--gpus",
+    "--memory": "--mem",
+    "--walltime": "--time",
+    "--partition": "--queue",
+    "--workdir": "--chdir",
+}
+
+
+class HelpRequested(Exception):
+    """The command line asks for help, so there is no job: print `usage` and exit with 0."""
+
+
+class Statement(Struct, frozen=True):
+    """One use of an option. With no `option`, the flag is not in the table."""
+
+    flag: str
+    option: Option | None
+    value: str
+    origin: Origin
+
+    def apply(self, settings: Settings) -> None:
+        if not self.option:
+            settings.warn(self.origin, f"the unknown flag {shown(self.flag)} is ignored")
+            return
+        with self.origin.reading(self.flag, self.value):
+            if self.origin.in_script and self.option.not_in_script:
+                raise BadInputError(self.option.not_in_script)
+            self.option.action(settings, self.value, self.origin)
+
+
+def read_command_line(words: list[str], command: Command) -> tuple[list[Statement], list[str]]:
+    """The options, and the words from the script's name or `--` onwards."""
+    rest = words[::-1]
+    statements: list[Statement] = []
+    while rest and _is_option(rest[-1], COMMAND_LINE):
+        # People try -h on a command that is new to them. Those who type qsub expect a hold.
+        if rest[-1] == "--help" or (rest[-1] == "-h" and command == "submit"):
+            raise HelpRequested
+        statements += _take_option(rest, COMMAND_LINE)
+    return statements, rest[::-1]
+
+
+def apply_directive(settings: Settings, words: list[str], origin: Origin, *, exact: bool) -> None:
+    """Stray words are ignored with a warning, unless they may matter or `exact` is set."""
+    rest = words[::-1]
+    last: Statement | None = None
+    while rest:
+        if _is_option(rest[-1], origin):
+            for last in _take_option(rest, origin):
+                last.apply(settings)
+            continue
+        word = rest.pop()
+        unknown = last is not None and last.option is None
+        if "=" in word and (not unknown or word.partition("=")[0] in RESOURCES):
+            raise origin.error(f"{shown(word)} follows no flag; write -l before a resource")
+        if exact or (last and last.flag in (*_LISTS, "-n")):
+            raise origin.error(
+                f"{shown(word)} follows no flag; take out the space before it, or start a "
+                "comment with #"
+            )
+        if not unknown:
+            settings.warn(origin, "words after the flags are ignored; quote a value with spaces")
+
+
+def _is_option(word: str, origin: Origin) -> bool:
+    if re.match(f"-?[{FALSE_DASHES}]+-?[A-Za-z]", word):
+        raise origin.error(
+            f"{shown(word)} starts with a typographic dash, as pasted from a document; type -"
+        )
+    return word.startswith("-") and word not in ("-", "--")
+
+
+def _take_option(rest: list[str], origin: Origin) -> list[Statement]:
+    """Consume one word, and its value if that is the next. `rest` is in reverse order."""
+    word = rest.pop()
+    name, equals, glued = word.partition("=")
+    if word.startswith("--"):
+        option = OPTIONS.get(name)
+        if not option:
+            return [_unknown_long(name, origin)]
+        if equals and not option.value:
+            raise origin.error(f"{name} takes no value")
+        value = glued if equals else _take_value(name, option, rest, origin)
+        return [Statement(name, option, value, origin)]
+
+    # Read letter by letter, `-walltime=1:00` would be a directory and `-mem=4gb` a mail event.
+    if "-" + name in OPTIONS or name[1:] in RESOURCES:
+        as_resource = name[1:] in RESOURCES and (origin.in_script or "-" + name not in OPTIONS)
+        meant = f"-l {name[1:]}=VALUE" if as_resource else "-" + name
+        raise origin.error(f"{name} is not a flag; did you mean {meant}?")
+    statements: list[Statement] = []
+    for end, letter in enumerate(word[1:], start=2):
+        flag = "-" + letter
+        option = OPTIONS.get(flag)
+        if not option:
+            if statements or not letter.isalpha() or _LIKE_A_SIZE.search(word):
+                raise origin.error(f"{shown(word)} is not an option; see --help")
+            return [Statement(word, None, "", origin)]
+        if option.value:
+            value = word[end:].removeprefix("=") or _take_value(flag, option, rest, origin)
+            if origin.in_script and flag in _LISTS:
+                value = _rejoined(flag, value, rest)
+            return [*statements, Statement(flag, option, value, origin)]
+        statements.append(Statement(flag, option, "", origin))
+    return statements
+
+
+def _take_value(flag: str, option: Option, rest: list[str], origin: Origin) -> str:
+    if not option.value:
+        return ""
+    # An unset shell variable must not make `-N $NAME --dry-run` submit a job.
+    if rest and not re.match("-[-A-Za-z]", rest[-1]):
+        return rest.pop()
+    # Scripts from templates often leave the mail address blank.
+    if origin.in_script and not option.help:
+        return ""
+    raise origin.error(f"{flag} needs a value: {flag} {option.value}")
+
+
+def _rejoined(flag: str, value: str, rest: list[str]) -> str:
+    """Put together a list that was typed with spaces, as in `nodes=2, mem = 4gb`."""
+    parts = [value]
+    while rest and not rest[-1].startswith(("-", *FALSE_DASHES)):
+        if parts[-1].endswith(_JOINERS) or rest[-1].startswith(_JOINERS):
+            parts.append(rest.pop())
+        elif flag == "-l" and "=" in rest[-1]:
+            parts += [",", rest.pop()]
+        else:
+            break
+    return "".join(parts)
+
+
+def _unknown_long(name: str, origin: Origin) -> Statement:
+    meant = _SYNONYMS.get(name) or values.nearest(name, OPTIONS, cutoff=0.75)
+    if origin.in_script and not meant and not _LIKE_A_SIZE.search(name):
+        return Statement(name, None, "", origin)
+    advice = f"did you mean {meant}?" if meant else "see --help"
+    raise origin.error(f"{shown(name)} is not an option; {advice}")

@@ -1,0 +1,63 @@
+"""The help text, made from the option table."""
+
+from cosched.jobscript.options import HELP, SECTIONS, Option
+from cosched.jobscript.settings import Command
+
+_WIDTH = 79
+_HELP_COLUMN = 26
+
+_INTRODUCTION = """\
+Usage: {program} [OPTIONS] SCRIPT [ARGUMENTS]
+       {program} [OPTIONS] -- COMMAND...
+       {program} [OPTIONS] < SCRIPT
+
+Queue a job and print its id. Options go before the script's name. The short
+flags also work in the script's #PBS lines, and the command line beats those.
+"""
+_PROGRAMS = {"submit": "cosched submit", "qsub": "qsub"}
+_ENDINGS = {
+    "submit": """\
+A job starts in this directory, with your environment, and writes
+cosched-ID.out. A script with #PBS lines follows PBS instead: it starts in your
+home, with a minimal environment, and writes NAME.oID and NAME.eID here.
+
+Examples:
+  cosched submit --cores 4 --mem 8G --time 2h analyse.sh
+  cosched submit --gpus 1 --cores 4 --wait -- python train.py
+  cosched submit --ranks 64 --time 30m -- mpirun ./solver
+  cosched submit --array 1-100%10 --after 41 sweep.sh""",
+    "qsub": """\
+A job starts in your home, with a minimal environment, and writes NAME.oID and
+NAME.eID in this directory.
+
+Examples:
+  qsub -l nodes=2:ppn=4:gpus=1,walltime=1:30:00 flow.pbs
+  qsub -l select=2:ncpus=8:mpiprocs=2:mem=16gb -j oe flow.pbs
+  qsub -J 1-100%10 -W depend=afterok:41 -v CASE=wing sweep.pbs""",
+}
+
+
+def usage(command: Command) -> str:
+    """The text has no final newline."""
+    # Imported here, so that an ordinary submit does not pay for it.
+    import textwrap
+
+    lines = [_INTRODUCTION.format(program=_PROGRAMS[command])]
+    for title, options in SECTIONS.items():
+        lines.append(f"{title}:")
+        for option in options:
+            lines += textwrap.wrap(
+                option.help,
+                _WIDTH,
+                initial_indent=f"  {_spellings(option, command)} ".ljust(_HELP_COLUMN),
+                subsequent_indent=" " * _HELP_COLUMN,
+            )
+        lines.append("")
+    return "\n".join([*lines, _ENDINGS[command]])
+
+
+def _spellings(option: Option, command: Command) -> str:
+    flags = option.flags.split()
+    if command == "submit":
+        flags = ["-h", *flags] if option is HELP else [flag for flag in flags if flag != "-h"]
+    return f"{', '.join(flags)} {option.value}"

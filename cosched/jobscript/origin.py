@@ -1,0 +1,65 @@
+"""Where something was said, so that every message can name the file and the line."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from msgspec import Struct
+
+from cosched.core.errors import BadInputError
+
+
+class Origin(Struct, frozen=True):
+    """A line of a script. With no line, the command line."""
+
+    file: str = ""
+    line: int = 0
+
+    @property
+    def in_script(self) -> bool:
+        return self.line > 0
+
+    def beats(self, other: "Origin") -> bool:
+        return other.in_script and not self.in_script
+
+    def __str__(self) -> str:
+        return f"line {self.line}" if self.in_script else "the command line"
+
+    def message(self, text: str) -> str:
+        return printable(f"{self.file}, line {self.line}: {text}" if self.in_script else text)
+
+    def error(self, text: str) -> BadInputError:
+        return BadInputError(self.message(text))
+
+    @contextmanager
+    def reading(self, subject: str, value: str = "") -> Iterator[None]:
+        """Put this place, and the option or resource being read, before any error's cause."""
+        try:
+            yield
+        except BadInputError as error:
+            text = f"{subject}: {error}"
+            if self.in_script and "$" in value:
+                text += ". Directives do not expand variables, so give this on the command line"
+            raise self.error(text) from None
+
+
+COMMAND_LINE = Origin()
+
+
+def printable(text: str) -> str:
+    """Escape what would steer a terminal or is not Unicode."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def shown(text: str) -> str:
+    """Quote the user's text, cut short so that the cause after it stays in view."""
+    return repr(text if len(text) <= 80 else text[:77] + "...")
+
+
+def to_text(data: bytes) -> str:
+    return data.decode(errors="surrogateescape")
+
+
+def to_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

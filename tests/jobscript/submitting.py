@@ -1,0 +1,43 @@
+"""Short ways to parse a submission."""
+
+import shlex
+
+import pytest
+
+from cosched.core.errors import BadInputError
+from cosched.jobscript import Submission, dry_run_fields, parse_submission
+
+
+def submit(line="", script="true\n", **overrides) -> Submission:
+    """Parse a command line. Unless it names a script or a command, `script` is piped in."""
+    data = script if isinstance(script, bytes) else script.encode()
+    context = {
+        "command": "submit",
+        "environment": {},
+        "cwd": b"/proj/run",
+        "home": b"/home/ada",
+        "umask": 0o027,
+        "read_stdin": lambda: data,
+    }
+    argv = shlex.split(line) if isinstance(line, str) else line
+    return parse_submission(argv, **context | overrides)
+
+
+def pbs(*directives: str) -> str:
+    """A script whose first directive is on line 2."""
+    return "#!/bin/sh\n" + "".join(f"#PBS {line}\n" for line in directives) + "./solver\n"
+
+
+def totals(line="", script="true\n") -> tuple:
+    fields = dry_run_fields(submit(line, script))
+    return tuple(fields[key] for key in ("nodes", "ranks", "cores", "gpus", "memory_mib"))
+
+
+def warnings(line="", script="true\n", **overrides) -> str:
+    return "\n".join(submit(line, script, **overrides).spec.warnings)
+
+
+def refusal(line="", script="true\n", **overrides) -> str:
+    with pytest.raises(BadInputError) as caught:
+        submit(line, script, **overrides)
+    return str(caught.value)

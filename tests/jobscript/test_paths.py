@@ -1,0 +1,101 @@
+import os
+
+import pytest
+
+from cosched.core.spec import JobId, expand_path
+from jobscript.submitting import pbs, submit, warnings
+
+
+def files(line="", script="true\n", **overrides):
+    """Where job 12, or its task 3, writes."""
+    spec = submit(line, script, **overrides).spec
+    job_id = JobId(12, 3 if spec.array else None)
+    return [expand_path(path, job_id).decode() for path in (spec.stdout, spec.stderr) if path]
+
+
+@pytest.mark.parametrize(
+    ("line", "script", "expected"),
+    [
+        ("", "true\n", b"/proj/run"),
+        ("-l ncpus=1", "true\n", b"/proj/run"),
+        ("--chdir ./a/../b/", "true\n", b"/proj/run/a/../b"),
+        ("", pbs("-V"), b"/home/ada"),
+        ("", pbs("-d ."), b"/proj/run"),
+        ("", pbs("-l wd"), b"/proj/run"),
+        ("", pbs("-w $PBS_O_WORKDIR/case"), b"/proj/run/case"),
+        ("", pbs("-d ~/100%"), b"/home/ada/100%"),
+    ],
+)
+def test_a_job_starts_where_its_dialect_says(line, script, expected):
+    assert submit(line, script).spec.workdir == expected
+
+
+def test_torques_directory_flag_moves_pbs_o_workdir():
+    assert submit("", pbs("-d /data")).payload.environment[b"PBS_O_WORKDIR"] == b"/data"
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("", ["cosched-12.out"]),
+        ("--array 1-5", ["cosched-12_3.out"]),
+        ("--output all.log", ["all.log"]),
+        ("--error e.log", ["cosched-12.out", "e.log"]),
+        ("-o same -e ./same", ["same"]),
+        ("-N fit -o %x-%j-%a-%%j-5%.log", ["fit-12-0-%j-5%.log"]),
+        ("-o at-12:30.log", ["at-12:30.log"]),
+    ],
+)
+def test_native_output_goes_to_the_submit_directory(line, expected):
+    assert files(line) == [f"/proj/run/{name}" for name in expected]
+
+
+@pytest.mark.parametrize(
+    ("directive", "expected"),
+    [
+        ("-d /data", ["/proj/run/fit.o12", "/proj/run/fit.e12"]),
+        ("-j oe -e unused", ["/proj/run/fit.o12"]),
+        ("-j eo", ["/proj/run/fit.e12"]),
+        ("-J 1-5 -joe", ["/proj/run/fit.o12.3"]),
+        ("-t 1-5 -joe", ["/proj/run/fit.o12-3"]),
+        ("-o logs/ -e head:/logs/", ["/proj/run/logs/fit.o12", "/logs/fit.e12"]),
+        ("-joe -o head:out", ["/home/ada/out"]),
+        ("-joe -o $HOME/${PBS_JOBNAME}.$PBS_JOBID", ["/home/ada/fit.12"]),
+    ],
+)
+def test_pbs_output_follows_pbs(directive, expected):
+    assert files("", pbs("-N fit", directive)) == expected
+
+
+def test_an_existing_directory_needs_no_slash(tmp_path):
+    assert files(f"-o {tmp_path}") == [f"{tmp_path}/cosched-12.out"]
+
+
+def test_an_unset_variable_in_a_path_is_named():
+    assert "$SCRATCH" in warnings("", pbs("-o $SCRATCH/out"))
+
+
+@pytest.mark.parametrize("path", ["log", "log-%j", "log-%%a", "%x", "$PBS_JOBID", "^array_index^"])
+def test_tasks_never_share_a_file(path):
+    pattern = submit(["--array", "1-2", "-N", "%a", "-o", path]).spec.stdout
+    assert expand_path(pattern, JobId(12, 1)) != expand_path(pattern, JobId(12, 2))
+
+
+def test_tasks_may_all_discard_their_output():
+    assert files("--array 1-5 -o /dev/null") == ["/dev/null"]
+
+
+def test_a_percent_in_the_directory_or_the_name_stays_a_percent():
+    assert files("-N 5%j -joe", command="qsub", cwd=b"/a%a") == ["/a%a/5%j.o12"]
+
+
+@pytest.mark.parametrize("name", ["../up", "/etc/x", "..", "a\n\x1b[2J", "\u00e9" * 255])
+@pytest.mark.parametrize("options", [[], ["-o", "%x"]])
+def test_a_name_stays_text_and_cannot_move_its_file(name, options):
+    line = ["-N", name, *options]
+    assert submit(line).spec.name == name
+    for path in files(line, command="qsub"):
+        folder, file = os.path.split(os.path.normpath(path))
+        assert folder == "/proj/run"
+        assert file.isprintable()
+        assert len(file.encode()) <= 255
