@@ -3,32 +3,13 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import psutil
 
 from cosched.core.hardware import Core
-
-_CPU_ID_LIMIT = 65_536
-_CPU_RANGE = re.compile(r"([0-9]+)(?:-([0-9]+))?")
-
-
-def parse_cpu_list(text: str) -> list[int]:
-    """The sorted, distinct ids in a list such as "0-3,8". A blank list is empty."""
-    if not text.strip():
-        return []
-    cpus: set[int] = set()
-    for part in text.split(","):
-        match = _CPU_RANGE.fullmatch(part.strip())
-        if match is None:
-            raise ValueError(f"{text.strip()!r} is not a list of CPUs such as 0-3,8")
-        first, last = int(match[1]), int(match[2] or match[1])
-        if first > last:
-            raise ValueError(f"the CPU range {match[0]} runs backwards")
-        if last >= _CPU_ID_LIMIT:
-            raise ValueError(f"CPU {last} is too high: ids end at {_CPU_ID_LIMIT - 1}")
-        cpus.update(range(first, last + 1))
-    return sorted(cpus)
+from cosched.cpu_list import parse_cpu_list
+from cosched_agent.hierarchies import UNIFIED, own_positions
 
 
 def find_cores(allowed: Iterable[int], sysfs: Path = Path("/sys")) -> tuple[Core, ...]:
@@ -65,35 +46,9 @@ def find_memory_mib(proc: Path = Path("/proc")) -> int:
 
 def _memory_groups(proc: Path) -> Iterator[Path]:
     """The folders of this process's memory cgroup and of its visible ancestors."""
-    own: dict[str, PurePosixPath] = {}
-    for controllers, path in re.findall(
-        r"^\d+:([^:]*):(.*)$", _read(proc / "self/cgroup"), re.MULTILINE
-    ):
-        if not controllers:
-            own["cgroup2"] = PurePosixPath(path)
-        elif "memory" in controllers.split(","):
-            own["cgroup"] = PurePosixPath(path)
-
-    for root, mount_point, kind, options in re.findall(
-        r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$",
-        _read(proc / "self/mountinfo"),
-        re.MULTILINE,
-    ):
-        if kind not in own or (kind == "cgroup" and "memory" not in options.split(",")):
-            continue
-        # A container often mounts only its own subtree, while the path still starts at the top.
-        subtree = _unescape(root)
-        if not own[kind].is_relative_to(subtree):
-            continue
-        relative = own[kind].relative_to(subtree)
-        # ".." means that the process sits outside its cgroup namespace, so not under this mount.
-        if ".." not in relative.parts:
-            for group in (relative, *relative.parents):
-                yield Path(_unescape(mount_point), group)
-
-
-def _unescape(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+    for name, (mount_point, own) in own_positions(proc).items():
+        if name in (UNIFIED, "memory"):
+            yield from (mount_point / group for group in (own, *own.parents))
 
 
 def _read_cpu_list(path: Path) -> list[int]:

@@ -56,6 +56,9 @@ class ArraySpec(Struct, frozen=True, omit_defaults=True):
         if sum(len(range(a, b + 1, step)) for a, b, step in self.ranges) > 2 * MAX_ARRAY_INDEX:
             raise ValueError("an array's ranges repeat too many indices")
 
+    def __contains__(self, index: int) -> bool:
+        return any(index in range(first, last + 1, step) for first, last, step in self.ranges)
+
     def indices(self) -> int:
         """The indices as a bitset, so that a million tasks cost 125 kB."""
         digits = bytearray(b"0") * (max(last for _, last, _ in self.ranges) + 1)

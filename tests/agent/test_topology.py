@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from cosched.core.hardware import Core
-from cosched_agent.topology import find_cores, find_memory_mib, parse_cpu_list
+from cosched.cpu_list import parse_cpu_list
+from cosched_agent.topology import find_cores, find_memory_mib
 
 HOST_MIB = 8192
 V1_UNLIMITED = "9223372036854771712"

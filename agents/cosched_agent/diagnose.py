@@ -1,0 +1,92 @@
+"""The node's half of `cosched check`, which runs this as a program and prints its findings."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from cosched.config.reader import read_settings
+from cosched.config.settings import Address, AgentSettings, Name, PublicKey
+from cosched.core.errors import CoschedError
+from cosched.core.units import format_size, plural
+from cosched.finding import Finding
+from cosched_agent import nvml
+from cosched_agent.isolation import Isolation
+from cosched_agent.machine import Machine, discover
+from cosched_agent.supervisor.plan import Feature
+
+_FEATURES: dict[Feature, tuple[str, str]] = {
+    "cpuset": ("cores", "affinity only, which a job can leave for a moment"),
+    "memory": ("memory", "a watchdog, which a quick allocation can outrun"),
+    "devices": ("GPU denial", "CUDA_VISIBLE_DEVICES only, which a job can overwrite"),
+}
+
+
+def diagnose(settings: AgentSettings) -> Iterator[Finding]:
+    machine = discover(settings)
+    hardware = machine.hardware
+    physical, numa = ({getattr(core, a) for core in hardware.cores} for a in ("physical", "numa"))
+    summary = (
+        f"{plural(len(hardware.cores), 'core')} on {len(physical)} physical, "
+        f"{plural(len(numa), 'NUMA node')}, {format_size(hardware.memory_mib)}"
+    )
+    yield Finding("ok", "hardware", summary + (" (emulated)" if hardware.emulated else ""))
+    yield from _gpus(machine)
+    yield from _cgroups(settings)
+    if not (settings.tmp_dir.is_dir() and os.access(settings.tmp_dir, os.W_OK)):
+        yield Finding("FAIL", "TMPDIR", f"cannot make folders in {settings.tmp_dir}")
+    if settings.spool_dir.is_dir() and os.statvfs(settings.spool_dir).f_flag & os.ST_NOEXEC:
+        yield Finding("FAIL", "spool", f"{settings.spool_dir} is noexec, which breaks mpirun")
+
+
+def _gpus(machine: Machine) -> Iterator[Finding]:
+    for problem in machine.problems:
+        yield Finding("FAIL", "devices", problem)
+    if machine.hardware.emulated:
+        yield Finding(
+            "ok", "NVML", f"not used: {plural(len(machine.hardware.gpus), 'emulated GPU')}"
+        )
+    elif machine.gpus:
+        models = Counter(gpu.model for gpu in machine.hardware.gpus)
+        yield Finding("ok", "NVML", ", ".join(f"{n} x {model}" for model, n in models.items()))
+        for uuid, sample in nvml.sample_gpus(machine.gpus).items():
+            if sample.usage.fault:
+                yield Finding("FAIL", "NVML", f"{uuid}: {sample.usage.fault}")
+    elif not machine.problems:
+        loaded = nvml.find_gpus(None).driver
+        yield Finding(
+            "ok", "NVML", "no GPU is offered" if loaded else "no NVIDIA driver, so no GPUs"
+        )
+
+
+def _cgroups(settings: AgentSettings) -> Iterator[Finding]:
+    try:
+        isolation = Isolation(settings.jobs_unit)
+    except CoschedError as error:
+        yield Finding("FAIL", "cgroups", str(error))
+        return
+    for feature, (what, fallback) in _FEATURES.items():
+        if feature in isolation.parents:
+            version, folder = isolation.parents[feature]
+            yield Finding("ok", "cgroups", f"{what}: cgroup v{version}, beneath {folder}")
+        else:
+            yield Finding("warn", "cgroups", f"{what}: {fallback} ({isolation.obstacles[feature]})")
+
+
+def main() -> None:
+    try:
+        if len(sys.argv) > 1:
+            settings = read_settings(Path(sys.argv[1]), AgentSettings)
+        else:
+            settings = AgentSettings(name=Name("any"), daemon=Address(), daemon_key=PublicKey())
+        findings = list(diagnose(settings))
+    except CoschedError as error:
+        findings = [Finding("FAIL", "agent", str(error))]
+    sys.stdout.buffer.write(msgspec.json.encode(findings))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""Where the cgroup hierarchies are mounted, and where this process sits in each."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+# Stands for cgroup v2 among the names of v1's controllers, as in /proc/self/cgroup.
+UNIFIED = ""
+
+
+class Position(NamedTuple):
+    mount_point: Path
+    group: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.mount_point / self.group
+
+
+def own_positions(proc: Path = Path("/proc")) -> dict[str, Position]:
+    """By controller. A hierarchy in which this process's group is out of sight is left out."""
+    own: dict[str, Path] = {}
+    for names, group in re.findall(r"^\d+:([^:]*):(.*)$", _read(proc / "self/cgroup"), re.M):
+        own |= dict.fromkeys(names.split(","), Path(group))
+    positions: dict[str, Position] = {}
+    for root, mount_point, kind, options in re.findall(
+        r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$", _read(proc / "self/mountinfo"), re.M
+    ):
+        for name in own.keys() & (options.split(",") if kind == "cgroup" else [UNIFIED]):
+            # A container often mounts only its own subtree, while the path still starts at the
+            # top. ".." means that the process sits outside its cgroup namespace.
+            if own[name].is_relative_to(_unescape(root)) and ".." not in own[name].parts:
+                group = own[name].relative_to(_unescape(root))
+                positions.setdefault(name, Position(Path(_unescape(mount_point)), group))
+    return positions
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
+def _read(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""

@@ -1,0 +1,64 @@
+"""cosched-agent."""
+
+import logging
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import zmq
+
+from cosched.config.reader import read_settings
+from cosched.config.settings import AgentSettings
+from cosched.net.keys import load_key
+from cosched.net.relay import Relay
+from cosched.net.uplink import Uplink
+from cosched.service import Loop, run_service
+from cosched_agent.agent import Agent
+from cosched_agent.isolation import Isolation
+from cosched_agent.machine import discover
+from cosched_agent.planning import Planner
+from cosched_agent.runner import Runner
+from cosched_agent.spool import Spool
+from cosched_agent.supervisors import Supervisors
+from cosched_agent.telemetry import Telemetry
+
+log = logging.getLogger(__name__)
+
+
+def serve(config: Path) -> None:
+    settings = read_settings(config, AgentSettings)
+    key = load_key(settings.key_file)
+    loop = Loop()
+    spool = Spool(settings.spool_dir)
+    isolation = Isolation(settings.jobs_unit)
+    machine = discover(settings)
+    for feature, obstacle in isolation.obstacles.items():
+        log.warning("no %s cgroup: %s", feature, obstacle)
+    for problem in machine.problems:
+        log.warning("%s", problem)
+    hardware = machine.hardware
+    log.info(
+        "%s offers %d cores, %d MiB and %d GPUs%s",
+        *(settings.name, len(hardware.cores), hardware.memory_mib, len(hardware.gpus)),
+        " (emulated)" if hardware.emulated else "",
+    )
+    with ExitStack() as stack:
+        supervisors = stack.enter_context(closing(Supervisors(isolation.shelter)))
+        uplink = stack.enter_context(closing(Uplink(settings.daemon, settings.daemon_key, key)))
+        relay = stack.enter_context(closing(Relay(settings.socket, uplink)))
+        telemetry = Telemetry(machine)
+        planner = Planner(settings, machine, isolation.parents, spool)
+        runner = Runner(spool, supervisors, planner, telemetry, uplink.send)
+        enforcement = isolation.enforcement(emulated=hardware.emulated)
+        agent = Agent(settings, machine, enforcement, spool, uplink, relay, runner, telemetry)
+        relay.register(loop.poller)
+        loop.poller.register(supervisors.fileno(), zmq.POLLIN)
+        loop.run(agent.turn, agent.tick)
+
+
+def main() -> int:
+    return run_service("cosched-agent", "Runs cosched's jobs on this node.", "agent.toml", serve)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,160 @@
+"""Turns the daemon's launch order into a supervisor's plan: limits, files and environment."""
+
+import os
+import secrets
+from collections.abc import Mapping
+
+import msgspec
+
+from cosched.config.settings import AgentSettings
+from cosched.core.attempt import Share
+from cosched.core.spec import expand_path
+from cosched.core.units import MIB
+from cosched.net.link import LaunchOrder
+from cosched.payload import JOB_VARIABLES, Payload
+from cosched_agent import mpi
+from cosched_agent.machine import Machine
+from cosched_agent.spool import Spool
+from cosched_agent.supervisor.owner import LaunchError
+from cosched_agent.supervisor.plan import MARKER, THREADS, Claim, Limits, Parents, Plan, as_text
+
+_NODEFILE = "nodefile"
+_GPUFILE = "gpufile"
+
+
+class Planner:
+    def __init__(
+        self, settings: AgentSettings, machine: Machine, parents: Parents, spool: Spool
+    ) -> None:
+        self._settings = settings
+        self._machine = machine
+        self._parents = parents
+        self._spool = spool
+
+    def plan(self, order: LaunchOrder) -> Plan:
+        spec, task_id = order.spec, order.attempt.task
+        share, payload = self._accept(order)
+        head = share is order.shares[0]
+        partition = f"cosched-{self._spool.identity.spool_id}-{order.attempt}"
+        # Unguessable, so that no other user can put something at the path first.
+        tmpdir = self._settings.tmp_dir / f"cosched-{task_id}-{secrets.token_hex(4)}"
+        node_variables = self._node_variables(order, share, payload)
+        node_variables |= {"TMPDIR": str(tmpdir), MARKER: partition}
+        slots = [(host, s.ranks) for host, s in zip(order.addresses, order.shares, strict=True)]
+        files = mpi.host_files(slots)
+        files[_NODEFILE] = "".join(f"{host}\n" * ranks for host, ranks in slots)
+        if payload.dialect == "pbs":
+            gpus = filter(None, node_variables["CUDA_VISIBLE_DEVICES"].split(","))
+            files[_GPUFILE] = "".join(f"{share.node}-gpu{gpu}\n" for gpu in gpus)
+        warning = spec.warning_signal
+        return Plan(
+            claim=Claim(
+                partition=partition, parents=self._parents, tmpdir=str(tmpdir), uid=order.owner.uid
+            ),
+            limits=Limits(
+                cpus=self._machine.cpus(share),
+                memory_bytes=share.memory_mib * MIB,
+                denied_devices=self._machine.denied_devices(share),
+            ),
+            label=str(task_id),
+            user=order.owner.name,
+            gpus=list(share.gpu_milli),
+            head=head,
+            script=as_text(payload.script) if head and payload.script is not None else None,
+            argv=[as_text(word) for word in payload.argv],
+            shell=as_text(payload.shell) if payload.shell else None,
+            login=payload.login,
+            environment=self._environment(order, share, payload, node_variables) if head else {},
+            node_variables=_as_texts(node_variables),
+            files=_as_texts(files),
+            umask=payload.umask,
+            workdir=as_text(spec.workdir),
+            stdout=as_text(expand_path(spec.stdout, task_id)),
+            stderr=as_text(expand_path(spec.stderr or spec.stdout, task_id)),
+            truncate=order.attempt.number == 1,
+            walltime_s=spec.walltime_s,
+            warning=(warning.number, warning.before_s) if warning else None,
+            grace_s=order.grace_s,
+        )
+
+    def _accept(self, order: LaunchOrder) -> tuple[Share, Payload]:
+        name = self._settings.name
+        if order.owner.uid == 0 and not self._settings.allow_root_jobs:
+            raise LaunchError("user_fault", f"{name} does not run root's jobs (allow_root_jobs)")
+        share = next((share for share in order.shares if share.node == name), None)
+        if share is None or not self._machine.has(share):
+            raise LaunchError("node_fault", "the node no longer has the hardware it was promised")
+        try:
+            return share, msgspec.msgpack.decode(order.payload, type=Payload)
+        except msgspec.DecodeError:
+            raise LaunchError("user_fault", "the job's stored script is damaged") from None
+
+    def _node_variables(self, order: LaunchOrder, share: Share, payload: Payload) -> dict[str, str]:
+        folder = self._spool.folder(order.attempt)
+        visible = self._machine.cuda_visible_devices(share, "devices" in self._parents)
+        variables = {
+            "COSCHED_NODE": share.node,
+            "COSCHED_CORES": ",".join(map(str, share.cores)),
+            "COSCHED_GPUS": ",".join(share.gpu_milli),
+            "COSCHED_DEVICES": ",".join(device.id for device in share.devices),
+            "COSCHED_MEMORY_MIB": str(share.memory_mib),
+            "COSCHED_NODEFILE": str(folder / _NODEFILE),
+            "COSCHED_SOCKET": str(self._settings.socket),
+            THREADS: str(share.threads_per_rank),
+            "CUDA_VISIBLE_DEVICES": visible,
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        }
+        if payload.dialect == "pbs":
+            variables |= {
+                "PBS_NODEFILE": str(folder / _NODEFILE),
+                "PBS_GPUFILE": str(folder / _GPUFILE),
+                "PBS_NUM_PPN": str(share.ranks),
+                "NCPUS": str(len(share.cores)),
+            }
+        return variables
+
+    def _environment(
+        self, order: LaunchOrder, share: Share, payload: Payload, node_variables: dict[str, str]
+    ) -> dict[str, str]:
+        """The submitter's environment, over our defaults and under our facts."""
+        submitted = {as_text(name): as_text(value) for name, value in payload.environment.items()}
+        defaults = {"OMP_NUM_THREADS": str(share.threads_per_rank)}
+        if self._machine.hardware.emulated:
+            defaults |= mpi.LOOPBACK_VARIABLES
+        if order.owner.uid == 0:
+            defaults |= mpi.ROOT_VARIABLES
+        facts = _job_variables(order, payload)
+        facts |= mpi.launch_variables(self._spool.folder(order.attempt), self._spool.launcher)
+        facts[JOB_VARIABLES] = " ".join([*(defaults.keys() - submitted), *facts, *node_variables])
+        return defaults | submitted | _as_texts(facts)
+
+
+def _job_variables(order: LaunchOrder, payload: Payload) -> dict[str, str]:
+    spec, task_id = order.spec, order.attempt.task
+    variables = {
+        "COSCHED_JOB_ID": str(task_id),
+        "COSCHED_JOB_NAME": spec.name,
+        "COSCHED_ATTEMPT": str(order.attempt.number),
+        "COSCHED_NODES": ",".join(share.node for share in order.shares),
+        "COSCHED_RANKS": str(spec.request.ranks),
+    }
+    if task_id.task is not None:
+        variables["COSCHED_ARRAY_ID"] = str(task_id.job)
+        variables["COSCHED_ARRAY_INDEX"] = str(task_id.task)
+    if payload.dialect == "pbs":
+        variables |= {
+            "PBS_JOBID": str(task_id),
+            "PBS_JOBNAME": spec.name,
+            "PBS_QUEUE": spec.queue or "",
+            "PBS_ENVIRONMENT": "PBS_BATCH",
+            "PBS_NP": str(spec.request.ranks),
+            "PBS_NUM_NODES": str(len(order.shares)),
+        }
+        if task_id.task is not None:
+            variables["PBS_ARRAY_ID"] = str(task_id.job)
+            variables["PBS_ARRAYID"] = variables["PBS_ARRAY_INDEX"] = str(task_id.task)
+    return variables
+
+
+def _as_texts(values: Mapping[str, str]) -> dict[str, str]:
+    return {name: as_text(os.fsencode(value)) for name, value in values.items()}

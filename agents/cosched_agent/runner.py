@@ -1,0 +1,148 @@
+"""Carries out the ledger's instructions, and tells it what the supervisors say."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from cosched.core.attempt import AttemptId, Ending
+from cosched.core.errors import CoschedError
+from cosched.net import link
+from cosched.net.calls import Reply
+from cosched.net.views import StepState
+from cosched_agent.ledger import Discard, Instruction, Ledger, Sweep, Terminate
+from cosched_agent.planning import Planner
+from cosched_agent.spool import Spool
+from cosched_agent.supervisor.owner import LaunchError
+from cosched_agent.supervisor.plan import CLAIM, EXIT, Exit, as_text, read_record
+from cosched_agent.supervisors import Supervisors
+from cosched_agent.telemetry import Telemetry, Watched
+
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    def __init__(
+        self,
+        spool: Spool,
+        supervisors: Supervisors,
+        planner: Planner,
+        telemetry: Telemetry,
+        answer: Callable[[link.Answer], object],
+    ) -> None:
+        self.ledger = Ledger()
+        self._spool = spool
+        self._supervisors = supervisors
+        self._planner = planner
+        self._telemetry = telemetry
+        self._answer = answer
+        # The daemon's latest ticket for each step that has not ended.
+        self._step_tickets: dict[AttemptId, dict[str, str]] = {}
+        self._to_sweep: set[AttemptId] = set()
+        for attempt in spool.attempts():
+            self.ledger.adopted(attempt)
+            if not supervisors.adopt(attempt, spool.folder(attempt)):
+                self._supervisor_gone(attempt)
+
+    def obey(self, order: link.Order) -> None:
+        match order:
+            case link.LaunchOrder():
+                if self.ledger.launch_ordered(order.attempt):
+                    self._start(order)
+            case link.StopOrder():
+                self._carry_out(self.ledger.stop_ordered(order.attempt, order.reason, time.time()))
+            case link.ForgetOrder():
+                self._carry_out(self.ledger.forget_ordered(order.attempt))
+            case link.StepOrder():
+                self._run_step(order)
+
+    def listen(self) -> None:
+        for attempt, message in self._supervisors.receive():
+            if message is None:
+                self._supervisor_gone(attempt)
+            elif "step" in message:
+                self._step_ended(attempt, message)
+            elif "exit" in message:
+                self._ended(attempt, message["exit"])
+            else:
+                phase = message["phase"]
+                awaited = phase == "stuck" or not message.get("head", True)
+                self.ledger.phase_reached(attempt, phase, awaited=awaited)
+                self._telemetry.watched[attempt] = Watched(message["pid"], message.get("gpus", []))
+
+    def tick(self) -> None:
+        """Sweeps wait for a tick, so that one that keeps failing does not spin."""
+        for attempt in list(self._to_sweep):
+            try:
+                self._supervisors.start(attempt, self._spool.folder(attempt), {"sweep": True})
+            except OSError as error:
+                log.error("cannot clean up after job %s: %s", attempt, error)
+            else:
+                self._to_sweep.remove(attempt)
+
+    def start_afresh(self) -> None:
+        """For another cluster, whose ids may repeat the last one's. Nothing may be running."""
+        for attempt in self._spool.attempts():
+            self._carry_out([Discard(attempt)])
+        self.ledger = Ledger()
+
+    def _start(self, order: link.LaunchOrder) -> None:
+        attempt = order.attempt
+        try:
+            plan = self._planner.plan(order)
+            self._spool.make_folder(attempt)
+            self._supervisors.start(attempt, self._spool.folder(attempt), {"plan": plan})
+        except (LaunchError, OSError) as error:
+            log.error("cannot start job %s: %s", attempt, error)
+            users = isinstance(error, LaunchError) and error.cause == "user_fault"
+            ending = Ending("user_fault" if users else "node_fault", message=str(error))
+            self.ledger.ended(attempt, ending, time.time())
+
+    def _carry_out(self, instructions: list[Instruction]) -> None:
+        for instruction in instructions:
+            match instruction:
+                case Terminate(attempt, reason):
+                    self._supervisors.send(attempt, {"stop": reason})
+                case Sweep(attempt):
+                    log.warning("job %s has lost its supervisor; killing what is left", attempt)
+                    self._to_sweep.add(attempt)
+                case Discard(attempt):
+                    self._supervisors.abandon(attempt)
+                    self._spool.discard(attempt)
+
+    def _supervisor_gone(self, attempt: AttemptId) -> None:
+        folder = self._spool.folder(attempt)
+        self._telemetry.watched.pop(attempt, None)
+        if record := read_record(str(folder / EXIT)):
+            self._ended(attempt, record)
+        else:
+            claimed = (folder / CLAIM).exists()
+            self._carry_out(self.ledger.supervisor_lost(attempt, claimed, time.time()))
+
+    def _ended(self, attempt: AttemptId, record: Exit) -> None:
+        self._supervisors.abandon(attempt)
+        self._telemetry.watched.pop(attempt, None)
+        self._step_tickets.pop(attempt, None)
+        self.ledger.ended(attempt, msgspec.convert(record, Ending), record["ended_at"])
+
+    def _run_step(self, order: link.StepOrder) -> None:
+        step = order.step
+        message = {
+            "step": step.key,
+            "command": as_text(step.command),
+            "environment": {as_text(k): as_text(v) for k, v in step.environment.items()},
+        }
+        if self._supervisors.send(step.attempt, message):
+            self._step_tickets.setdefault(step.attempt, {})[step.key] = order.ticket
+        else:
+            gone = CoschedError(f"job {step.attempt.task} is not running on {step.host}")
+            self._answer(link.Answer(order.ticket, Reply.failure(gone)))
+
+    def _step_ended(self, attempt: AttemptId, message: dict[str, Any]) -> None:
+        if ticket := self._step_tickets.get(attempt, {}).pop(message["step"], None):
+            error = message.get("error")
+            state = StepState(message["exit_code"])
+            reply = Reply.failure(CoschedError(error)) if error else Reply.of(state)
+            self._answer(link.Answer(ticket, reply))

@@ -1,0 +1,78 @@
+"""The end of an attempt. Its exit is recorded only once none of its processes is left."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from cosched_agent.supervisor import processes
+from cosched_agent.supervisor.control import Control
+from cosched_agent.supervisor.owner import Owner
+from cosched_agent.supervisor.partition import Partition
+from cosched_agent.supervisor.plan import CLAIM, MARKER, Claim, Exit, read_record, write_exit
+
+STUCK_AFTER_S = 60
+
+
+def kill_all(
+    control: Control,
+    partition: Partition,
+    members: Callable[[], set[int]],
+    reap: Callable[[], bool] = lambda: False,
+) -> None:
+    """Returns when they are gone, however long that takes. `reap` says if children remain."""
+    started, pause_s = time.monotonic(), 0.001
+    while reap() or members():
+        partition.set_frozen(True)
+        processes.signal_all(members, signal.SIGKILL)
+        partition.set_frozen(False)
+        control.wait(pause_s := min(1.0, 2 * pause_s))
+        if time.monotonic() - started > STUCK_AFTER_S:
+            control.announce(phase="stuck")
+
+
+def remove_traces(claim: Claim, partition: Partition, owner: Owner) -> None:
+    # A cgroup stays busy for a moment after its last process has gone.
+    for pause_s in (0.001, 0.01, 0.1, 1, 5):
+        with suppress(OSError):
+            partition.remove()
+            break
+        time.sleep(pause_s)
+    owner.remove_tree(claim["tmpdir"])
+
+
+def record_exit(control: Control, folder: str, record: Exit) -> None:
+    """If the disk is full, the supervisor itself keeps the record until it is wanted no more."""
+    while os.path.isdir(folder):
+        try:
+            write_exit(folder, record)
+        except OSError:
+            control.announce(exit=record)
+            control.wait(1)
+        else:
+            control.announce(exit=record)
+            return
+
+
+def sweep(control: Control, folder: str) -> None:
+    """Clean up after a supervisor that died. The attempt is never started again."""
+    control.announce()
+    claim: Claim | None = read_record(f"{folder}/{CLAIM}")
+    if claim:
+        partition = Partition(claim["parents"], claim["partition"])
+        marker = f"{MARKER}={claim['partition']}".encode()
+        if claim["parents"]:
+            kill_all(control, partition, partition.pids)
+        else:
+            kill_all(control, partition, lambda: processes.carrying(marker))
+        remove_traces(claim, partition, Owner.of(claim["uid"]))
+    record = Exit(
+        cause="lost",
+        exit_code=None,
+        message="the job's supervisor died, or the node restarted",
+        cpu_s=0,
+        peak_memory_mib=0,
+        ended_at=time.time(),
+    )
+    record_exit(control, folder, record)

@@ -1,0 +1,57 @@
+"""A supervisor's end of its socket. Agents come and go; each is told the state on arrival."""
+
+import os
+import select
+import signal
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from cosched_agent.supervisor.channel import Channel
+
+
+class Control:
+    def __init__(self, listener: socket.socket) -> None:
+        self.terminated = False
+        self._listener = listener
+        self._channel = Channel(listener.accept()[0])
+        self._state: dict[str, object] = {"pid": os.getpid(), "phase": "starting"}
+        self._wakeup, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, self._terminate)
+
+    def first_messages(self) -> list[dict[str, Any]]:
+        """From the agent that made this supervisor. Empty if it died before saying anything."""
+        while not self._channel.ended:
+            select.select([self._channel.stream], [], [])
+            if messages := self._channel.receive():
+                return messages
+        return []
+
+    def wait(self, timeout_s: float) -> list[dict[str, Any]]:
+        """Returns early for a message or a signal."""
+        channel = self._channel
+        streams = [] if channel.ended else [channel.stream]
+        sources: list[socket.socket | int] = [self._listener, self._wakeup, *streams]
+        ready, _, _ = select.select(sources, streams if channel.unsent else [], [], timeout_s)
+        with suppress(BlockingIOError):
+            os.read(self._wakeup, 4096)
+        channel.flush()
+        messages = channel.receive() if channel.stream in ready else []
+        if self._listener in ready:
+            channel.stream.close()
+            self._channel = Channel(self._listener.accept()[0])
+            self._channel.send(self._state)
+        return messages
+
+    def announce(self, **state: object) -> None:
+        self._state |= state
+        self.send(self._state)
+
+    def send(self, message: Mapping[str, object]) -> None:
+        self._channel.send(message)
+
+    def _terminate(self, *_: object) -> None:
+        self.terminated = True

@@ -1,0 +1,113 @@
+"""A job's owner, and doing things as them."""
+
+import os
+import pwd
+import shutil
+import signal
+import stat
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+
+class LaunchError(Exception):
+    """`cause` says whose fault it is: "user_fault" or "node_fault"."""
+
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+class Owner(NamedTuple):
+    uid: int
+    gid: int
+    groups: list[int]
+    name: str
+    home: str
+    shell: str
+
+    @classmethod
+    def of(cls, uid: int) -> "Owner":
+        try:
+            entry = pwd.getpwuid(uid)
+        except KeyError:
+            # As in a container, where the agent's own uid may have no name.
+            gid = os.getegid() if uid == os.geteuid() else 65_534
+            return cls(uid, gid, [], str(uid), "/", "/bin/sh")
+        groups = os.getgrouplist(entry.pw_name, entry.pw_gid)
+        return cls(uid, entry.pw_gid, groups, entry.pw_name, entry.pw_dir, entry.pw_shell)
+
+    @classmethod
+    def verified(cls, uid: int, name: str) -> "Owner":
+        """An unknown user is the job's fault, or one such user could drain every node."""
+        owner = cls.of(uid)
+        if uid == os.geteuid():
+            return owner
+        if os.geteuid() != 0:
+            raise LaunchError("user_fault", f"the agent is not root, so cannot run jobs as {name}")
+        if owner.name != name or not owner.groups:
+            here = f"is {owner.name}" if owner.groups else "is unknown"
+            raise LaunchError("user_fault", f"the job's owner is {name}, but uid {uid} {here} here")
+        return owner
+
+    def become(self) -> None:
+        if os.geteuid() != self.uid:
+            os.setgroups(self.groups)
+            os.setresgid(self.gid, self.gid, self.gid)
+            os.setresuid(self.uid, self.uid, self.uid)
+
+    def give(self, path: str) -> None:
+        if os.geteuid() != self.uid:
+            os.chown(path, self.uid, self.gid, follow_symlinks=False)
+
+    def run(self, chore: Callable[[], object], timeout_s: float) -> None:
+        """In a child, which is abandoned if a hung file system or the owner holds it up."""
+        try:
+            child = os.fork()
+        except OSError:
+            return
+        if not child:
+            try:
+                signal.set_wakeup_fd(-1)
+                os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+                self.become()
+                chore()
+            finally:
+                os._exit(0)
+        deadline, pause_s = time.monotonic() + timeout_s, 0.0005
+        while not os.waitpid(child, os.WNOHANG)[0]:
+            if time.monotonic() > deadline:
+                os.kill(child, signal.SIGKILL)
+                return
+            time.sleep(pause_s := min(0.1, 2 * pause_s))
+
+    def remove_tree(self, path: str) -> None:
+        try:
+            os.rmdir(path)
+        except FileNotFoundError:
+            pass
+        except OSError:
+            self.run(lambda: _empty(path), timeout_s=600)
+            with suppress(OSError):
+                os.rmdir(path)
+
+
+def open_log(path: bytes, *, truncate: bool) -> int:
+    """Call as the owner. A FIFO with no reader is an error, not a wait."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY | os.O_NONBLOCK
+    descriptor = os.open(path, flags | (os.O_TRUNC if truncate else 0), 0o666)
+    os.set_blocking(descriptor, True)
+    return descriptor
+
+
+def _empty(top: str) -> None:
+    """Jobs leave read-only folders behind, such as Go's module cache."""
+    if not os.path.islink(top):
+        os.chmod(top, stat.S_IRWXU)
+        for folder, names, _ in os.walk(top):
+            for path in (os.path.join(folder, name) for name in names):
+                if not os.path.islink(path):
+                    with suppress(OSError):
+                        os.chmod(path, stat.S_IRWXU)
+    shutil.rmtree(top, ignore_errors=True)

@@ -1,0 +1,100 @@
+"""What the agent tells a supervisor, and what a supervisor leaves on disk.
+
+A supervisor may outlive an upgrade of the agent, so these are JSON and only ever gain keys.
+Bytes travel as Latin-1 text, which maps each byte to one character whatever the locale.
+"""
+
+import json
+import os
+from typing import Any, Literal, TypedDict
+
+CONTROL = "control"
+CLAIM = "claim"
+EXIT = "exit"
+SCRIPT = "script"
+# Set to the partition's name in a job's environment, to find its processes without a cgroup.
+MARKER = "COSCHED_PARTITION"
+THREADS = "COSCHED_THREADS_PER_RANK"
+
+Feature = Literal["cpuset", "memory", "devices", "freezer"]
+# For each feature in use, the cgroup version and the directory that jobs' groups are made in.
+Parents = dict[Feature, tuple[int, str]]
+
+
+class Claim(TypedDict):
+    """Written before anything else is made. It is all that cleaning up needs."""
+
+    partition: str
+    parents: Parents
+    tmpdir: str
+    uid: int
+
+
+class Limits(TypedDict):
+    cpus: list[int]
+    memory_bytes: int
+    # As "c" or "b", major, minor.
+    denied_devices: list[tuple[str, int, int]]
+
+
+class Plan(TypedDict):
+    claim: Claim
+    limits: Limits
+    label: str
+    user: str
+    gpus: list[str]
+    # Whether the script runs here. Other nodes only run steps.
+    head: bool
+    script: str | None
+    argv: list[str]
+    shell: str | None
+    login: bool
+    environment: dict[str, str]
+    # These describe this node, so they also replace a step's own.
+    node_variables: dict[str, str]
+    # Written into the attempt's folder, for the job to read.
+    files: dict[str, str]
+    umask: int
+    workdir: str
+    stdout: str
+    stderr: str
+    truncate: bool
+    walltime_s: int | None
+    # The signal, and how long before the end.
+    warning: tuple[int, int] | None
+    grace_s: int
+
+
+class Exit(TypedDict):
+    cause: str
+    exit_code: int | None
+    message: str
+    cpu_s: float
+    peak_memory_mib: int
+    ended_at: float
+
+
+def as_text(data: bytes) -> str:
+    return data.decode("latin-1")
+
+
+def as_bytes(text: str) -> bytes:
+    return text.encode("latin-1")
+
+
+def read_record(path: str) -> Any:
+    """None if it is missing, or was cut short by a crash of the machine."""
+    try:
+        with open(path, "rb") as file:
+            return json.load(file)
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def write_exit(folder: str, record: Exit) -> None:
+    scratch = f"{folder}/{EXIT}.new"
+    with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        json.dump(record, file)
+        file.flush()
+        os.fsync(file.fileno())
+    os.rename(scratch, f"{folder}/{EXIT}")

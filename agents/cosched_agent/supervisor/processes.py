@@ -1,0 +1,109 @@
+"""Finding, measuring and signalling a job's processes through /proc."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from cosched_agent.supervisor import kernel
+
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+_PIDFDS_AT_ONCE = 256
+
+
+def descendants(root: int) -> set[int]:
+    children_of = _listed_children if _LISTS_CHILDREN else _scanned_children()
+    found: set[int] = set()
+    frontier = [root]
+    while frontier:
+        children = set(children_of(frontier.pop())) - found
+        found |= children
+        frontier += children
+    return found
+
+
+def carrying(variable: bytes) -> set[int]:
+    """The processes that started with this `NAME=value` in their environment."""
+    return {pid for pid in _all_pids() if variable in _read(f"{pid}/environ").split(b"\0")}
+
+
+def signal_all(members: Callable[[], set[int]], *numbers: int) -> None:
+    """Each process is pinned and then checked again, so a pid that was reused is never hit."""
+    pids = sorted(members())
+    for start in range(0, len(pids), _PIDFDS_AT_ONCE):
+        pinned: dict[int, int | None] = {}
+        for pid in pids[start : start + _PIDFDS_AT_ONCE]:
+            try:
+                pinned[pid] = kernel.pidfd_open(pid)
+            except ProcessLookupError:
+                pass
+            except OSError:
+                pinned[pid] = None  # Linux before 5.3 has no pidfds.
+        confirmed = members()
+        for pid, pidfd in pinned.items():
+            for number in numbers if pid in confirmed else ():
+                with suppress(OSError):
+                    if pidfd is None:
+                        os.kill(pid, number)
+                    else:
+                        kernel.pidfd_send_signal(pidfd, number)
+            if pidfd is not None:
+                os.close(pidfd)
+
+
+def resident_bytes(pids: Iterable[int]) -> int:
+    """Quick, but a shared page counts once for each process."""
+    fields = (_read(f"{pid}/statm").split() for pid in pids)
+    return sum(int(statm[1]) for statm in fields if statm) * _PAGE_BYTES
+
+
+def unreclaimable_bytes(pids: Iterable[int]) -> int:
+    """Slower. Shared pages count once, and mapped files, which a cgroup would evict, not at all."""
+    total = 0
+    for pid in pids:
+        lines = (line.split() for line in _read(f"{pid}/smaps_rollup").splitlines()[1:])
+        kib = {name: int(value) for name, value, *_ in lines}
+        known = b"Pss:" in kib
+        total += (kib[b"Pss:"] - kib.get(b"Pss_File:", 0)) << 10 if known else resident_bytes([pid])
+    return total
+
+
+def confine(pids: Iterable[int], cpus: set[int]) -> None:
+    """Bring back any thread that has left these CPUs."""
+    for pid in pids:
+        for thread in _threads(pid):
+            with suppress(OSError):
+                if not (affinity := os.sched_getaffinity(thread)) <= cpus:
+                    os.sched_setaffinity(thread, affinity & cpus or cpus)
+
+
+def _listed_children(pid: int) -> list[int]:
+    lists = (_read(f"{pid}/task/{thread}/children") for thread in _threads(pid))
+    return [int(child) for children in lists for child in children.split()]
+
+
+def _scanned_children() -> Callable[[int], list[int]]:
+    children: dict[int, list[int]] = {}
+    for pid in _all_pids():
+        if after_name := _read(f"{pid}/stat").rpartition(b")")[2].split():
+            children.setdefault(int(after_name[1]), []).append(pid)
+    return lambda parent: children.get(parent, [])
+
+
+def _all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def _threads(pid: int) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except OSError:
+        return []
+
+
+def _read(name: str) -> bytes:
+    try:
+        with open(f"/proc/{name}", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""

@@ -1,0 +1,160 @@
+"""Starts a process in a job's partition, as the job's owner."""
+
+import errno
+import os
+import signal
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import NamedTuple, NoReturn
+
+from cosched_agent.supervisor.owner import LaunchError, Owner, open_log
+from cosched_agent.supervisor.partition import Partition, write
+from cosched_agent.supervisor.plan import SCRIPT, THREADS, Plan, as_bytes
+
+_DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
+_BOURNE_SHELLS = (b"sh", b"bash", b"dash", b"ksh", b"zsh")
+_CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+
+
+class Command(NamedTuple):
+    argv: list[bytes]
+    environment: dict[bytes, bytes]
+    # The job's own script or command, and not a step.
+    main: bool
+
+
+class Child(NamedTuple):
+    pid: int
+    # If the child fails before its exec, it writes the cause, a space and a message here.
+    report: int
+
+    def failure(self) -> LaunchError | None:
+        """Call once, after the child has been reaped."""
+        try:
+            text = os.read(self.report, 4096).decode(errors="replace")
+        except BlockingIOError:
+            text = ""
+        os.close(self.report)
+        return LaunchError(*text.split(" ", 1)) if text else None
+
+
+def main_command(plan: Plan, owner: Owner, folder: str) -> Command:
+    """The interpreter is named here, so a script runs even from a noexec spool."""
+    argv = [as_bytes(word) for word in plan["argv"]]
+    shell = as_bytes(plan["shell"]) if plan["shell"] else _usable_shell(owner)
+    if plan["script"] is not None:
+        first_line = as_bytes(plan["script"].partition("\n")[0])
+        interpreter = first_line[2:].split(None, 1) if first_line.startswith(b"#!") else []
+        interpreter = [word.strip() for word in interpreter]
+        argv = [*(interpreter or [shell]), os.fsencode(f"{folder}/{SCRIPT}"), *argv]
+    if plan["login"] and os.path.basename(shell) in _BOURNE_SHELLS:
+        argv = [shell, b"-l", b"-c", b'exec "$@"', b"cosched", *argv]
+    elif plan["login"]:
+        argv = [b"/bin/sh", b"-l", b"-c", b'exec "$@"', b"cosched", *argv]
+    defaults = {"HOME": owner.home, "USER": owner.name, "LOGNAME": owner.name, "SHELL": owner.shell}
+    environment = {name.encode(): os.fsencode(value) for name, value in defaults.items()}
+    environment[b"PATH"] = _DEFAULT_PATH
+    environment |= _encode(plan["environment"] | plan["node_variables"])
+    return Command(argv, environment, main=True)
+
+
+def step_command(plan: Plan, command: str, caller_environment: dict[str, str]) -> Command:
+    """The caller's environment, which has its modules loaded, with this node's own variables."""
+    environment = caller_environment | plan["node_variables"]
+    if caller_environment.get("OMP_NUM_THREADS") == caller_environment.get(THREADS):
+        environment["OMP_NUM_THREADS"] = environment[THREADS]
+    return Command([b"/bin/sh", b"-c", as_bytes(command)], _encode(environment), main=False)
+
+
+def spawn(command: Command, plan: Plan, owner: Owner, partition: Partition) -> Child:
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    # Until the child has dropped the supervisor's handlers, a signal for it must wait.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _CATCHABLE)
+    try:
+        if not (pid := os.fork()):
+            _in_child(command, plan, owner, partition, writer)
+    except OSError:
+        os.close(reader)
+        raise
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        os.close(writer)
+    return Child(pid, reader)
+
+
+def _in_child(
+    command: Command, plan: Plan, owner: Owner, partition: Partition, report: int
+) -> NoReturn:
+    try:
+        with _blame("node_fault", "cannot enter the job's partition"):
+            _leave_supervisor(report)
+            partition.enter()
+            os.sched_setaffinity(0, plan["limits"]["cpus"])
+            owner.become()
+        os.umask(plan["umask"])
+        _open_logs(plan, truncate=command.main and plan["truncate"])
+        workdir = as_bytes(plan["workdir"])
+        try:
+            with _blame("user_fault", f"cannot enter the directory {_show(workdir)}"):
+                os.chdir(workdir)
+        except LaunchError:
+            if command.main:
+                raise
+        environment = command.environment | {b"PWD": workdir}
+        with _blame("user_fault", f"cannot run {_show(command.argv[0])}"):
+            _execute(command.argv, environment)
+    except LaunchError as error:
+        os.write(report, f"{error.cause} {error}".encode(errors="replace")[:1000])
+    finally:
+        os._exit(127)
+
+
+def _leave_supervisor(report: int) -> None:
+    signal.set_wakeup_fd(-1)
+    os.closerange(3, report)
+    os.closerange(report + 1, os.sysconf("SC_OPEN_MAX"))
+    os.setsid()
+    for number in _CATCHABLE:
+        with suppress(OSError):
+            signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    # The agent's unit shields it from the OOM killer; a job must not inherit that.
+    with suppress(OSError):
+        write("/proc/self/oom_score_adj", 0)
+
+
+def _open_logs(plan: Plan, *, truncate: bool) -> None:
+    for stream, path in ((2, as_bytes(plan["stderr"])), (1, as_bytes(plan["stdout"]))):
+        with _blame("user_fault", f"cannot open the log {_show(path)}"):
+            os.dup2(open_log(path, truncate=truncate), stream)
+
+
+def _execute(argv: list[bytes], environment: dict[bytes, bytes]) -> None:
+    try:
+        os.execvpe(argv[0], argv, environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # As a shell would, for a script with no `#!` line.
+    os.execve("/bin/sh", [b"sh", b"-c", b'exec "$@"', b"cosched", *argv], environment)
+
+
+@contextmanager
+def _blame(cause: str, doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise LaunchError(cause, f"{doing}: {getattr(error, 'strerror', error)}") from None
+
+
+def _usable_shell(owner: Owner) -> bytes:
+    refuses_logins = os.path.basename(owner.shell) in ("", "nologin", "false")
+    return b"/bin/sh" if refuses_logins else os.fsencode(owner.shell)
+
+
+def _encode(environment: Mapping[str, str]) -> dict[bytes, bytes]:
+    return {as_bytes(name): as_bytes(value) for name, value in environment.items()}
+
+
+def _show(path: bytes) -> str:
+    return path.decode(errors="backslashreplace")

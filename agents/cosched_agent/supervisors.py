@@ -1,0 +1,110 @@
+"""The agent's connections to supervisors.
+
+The agent binds an attempt's socket itself and hands it over. So the socket answers exactly as
+long as a supervisor exists or is on its way, and no pid is ever stored.
+"""
+
+import selectors
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from cosched.core.attempt import AttemptId
+from cosched.net.framing import socket_address
+from cosched_agent.supervisor.channel import Channel
+from cosched_agent.supervisor.plan import CONTROL
+
+_FORKER_TIMEOUT_S = 10
+
+
+class Supervisors:
+    def __init__(self, shelter: Callable[[int], None]) -> None:
+        """`shelter` moves a pid to where its children survive a restart of the agent."""
+        self._shelter = shelter
+        self._channels: dict[AttemptId, Channel] = {}
+        self._selector = selectors.EpollSelector()
+        self._start_forker()
+
+    def fileno(self) -> int:
+        return self._selector.fileno()
+
+    def start(self, attempt: AttemptId, folder: Path, first_message: Mapping[str, object]) -> None:
+        if self._forker.poll() is not None:
+            self._requests.close()
+            self._start_forker()
+        path = folder / CONTROL
+        path.unlink(missing_ok=True)
+        with socket.socket(socket.AF_UNIX) as listener, socket_address(path) as address:
+            listener.bind(address)
+            path.chmod(0o600)
+            listener.listen()
+            socket.send_fds(self._requests, [bytes(folder)], [listener.fileno()])
+            if not self.adopt(attempt, folder):
+                raise OSError(f"cannot connect to {path}")
+        self.send(attempt, first_message)
+
+    def adopt(self, attempt: AttemptId, folder: Path) -> bool:
+        """False if the attempt has no supervisor."""
+        stream = socket.socket(socket.AF_UNIX)
+        stream.settimeout(_FORKER_TIMEOUT_S)
+        try:
+            with socket_address(folder / CONTROL) as address:
+                stream.connect(address)
+        except (ConnectionRefusedError, FileNotFoundError):
+            stream.close()
+            return False
+        self._channels[attempt] = Channel(stream)
+        self._selector.register(stream, selectors.EVENT_READ, attempt)
+        return True
+
+    def send(self, attempt: AttemptId, message: Mapping[str, object]) -> bool:
+        channel = self._channels.get(attempt)
+        if channel:
+            channel.send(message)
+            self._watch(attempt, channel)
+        return channel is not None
+
+    def receive(self) -> list[tuple[AttemptId, dict[str, Any] | None]]:
+        """None stands for the end of a supervisor."""
+        events: list[tuple[AttemptId, dict[str, Any] | None]] = []
+        for key, _ in self._selector.select(0):
+            attempt = key.data
+            channel = self._channels[attempt]
+            channel.flush()
+            events += [(attempt, message) for message in channel.receive()]
+            self._watch(attempt, channel)
+            if channel.ended:
+                self.abandon(attempt)
+                events.append((attempt, None))
+        return events
+
+    def abandon(self, attempt: AttemptId) -> None:
+        if channel := self._channels.pop(attempt, None):
+            self._selector.unregister(channel.stream)
+            channel.stream.close()
+
+    def close(self) -> None:
+        """The supervisors run on."""
+        self._requests.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._forker.wait(_FORKER_TIMEOUT_S)
+
+    def _watch(self, attempt: AttemptId, channel: Channel) -> None:
+        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if channel.unsent else 0)
+        self._selector.modify(channel.stream, events, attempt)
+
+    def _start_forker(self) -> None:
+        self._requests, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._requests.settimeout(_FORKER_TIMEOUT_S)
+        with theirs:
+            self._forker = subprocess.Popen(
+                [sys.executable, "-Pm", "cosched_agent.supervisor.forker", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._shelter(self._forker.pid)

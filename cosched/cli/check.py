@@ -1,0 +1,145 @@
+"""cosched check: what works on this machine, and what does not."""
+
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from cosched import __version__
+from cosched.cli.arguments import Parser
+from cosched.cli.output import printable
+from cosched.cli.table import fold_names, paint
+from cosched.client import Client
+from cosched.config.reader import read_settings
+from cosched.config.settings import SYSTEM_FOLDER, AgentSettings, DaemonSettings, GatewaySettings
+from cosched.core.errors import CoschedError
+from cosched.core.units import plural
+from cosched.finding import Finding
+from cosched.home import Home
+from cosched.net.keys import KeyPair, read_key, read_peers
+from cosched.net.uplink import Uplink
+
+_HANDSHAKE_S = 3
+_KINDS: dict[str, type[DaemonSettings | GatewaySettings | AgentSettings]] = {
+    "daemon": DaemonSettings,
+    "gateway": GatewaySettings,
+}
+_COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "bold red"}
+
+
+def check(argv: list[str]) -> int:
+    if argv[:1] == ["mpi"]:
+        from cosched.cli.check_mpi import check_mpi
+
+        return _report(check_mpi(argv[1:]))
+    parser = Parser(
+        "cosched check",
+        "Diagnose this machine: configuration, keys, cgroups, NVML and the way to the daemon.\n"
+        "Run it as the agent's user. `cosched check mpi` runs an all-reduce across nodes.",
+        "sudo cosched check\ncosched check mpi",
+    )
+    parser.add_argument("--dir", type=Path, help="the configuration's folder")
+    folder: Path | None = parser.parse_args(argv).dir
+    if folder is None:
+        home = Home.find()
+        personal = (
+            "COSCHED_HOME" in os.environ or home.socket.exists() or not SYSTEM_FOLDER.is_dir()
+        )
+        folder = home.config("daemon").parent if personal else SYSTEM_FOLDER
+    return _report(_examine(folder))
+
+
+def _report(findings: Iterable[Finding]) -> int:
+    status = 0
+    for level, subject, detail in findings:
+        print(
+            f"{paint(f'{level:4}', _COLOURS[level])}  {subject:9} {printable(detail)}", flush=True
+        )
+        status |= level == "FAIL"
+    return status
+
+
+def _examine(folder: Path) -> Iterator[Finding]:
+    agents = sorted(folder.glob("agent*.toml"))
+    others = [path for name in ("daemon", "gateway") if (path := folder / f"{name}.toml").exists()]
+    sockets: list[Path] = []
+    for path in (*others, *agents):
+        try:
+            yield from _service(path, sockets)
+        except CoschedError as error:
+            yield Finding("FAIL", path.stem.partition("-")[0], str(error))
+    if not agents and not others:
+        yield Finding("warn", "config", f"there is none in {folder}")
+    if agents or not others:
+        yield from _node(agents[:1])
+    if sockets or not (agents or others):
+        yield from _cluster(Client(sockets[0] if sockets else None))
+
+
+def _service(path: Path, sockets: list[Path]) -> Iterator[Finding]:
+    """Adds to `sockets` any that serves commands here."""
+    settings = read_settings(path, _KINDS.get(path.stem, AgentSettings))
+    yield Finding("ok", "config", str(path))
+    if not isinstance(settings, AgentSettings):
+        sockets.append(settings.socket)
+    elif not settings.socket.is_socket():
+        yield Finding("FAIL", "agent", f"not running: nothing serves {settings.socket}")
+    if settings.key_file.exists() and not os.access(settings.key_file, os.R_OK):
+        yield Finding("warn", "keys", f"not checked: only root can read {settings.key_file}")
+        return
+    key = read_key(settings.key_file)
+    if isinstance(settings, DaemonSettings):
+        peers, problems = read_peers(settings.peers_dir)
+        yield Finding(
+            "ok", "keys", f"the daemon has its key, and admits {plural(len(peers), 'peer')}"
+        )
+        yield from (Finding("FAIL", "keys", problem) for problem in problems)
+    else:
+        yield _handshake(settings, key)
+
+
+def _handshake(settings: AgentSettings | GatewaySettings, key: KeyPair) -> Finding:
+    logging.disable()  # The finding says the same.
+    uplink = Uplink(settings.daemon, settings.daemon_key, key)
+    deadline = time.monotonic() + _HANDSHAKE_S
+    while not uplink.connected and time.monotonic() < deadline:
+        uplink.monitor.poll(100)
+        uplink.changed()
+    uplink.close()
+    if uplink.connected:
+        return Finding(
+            "ok", "keys", f"the daemon at {settings.daemon} admits {settings.key_file.name}"
+        )
+    return Finding("FAIL", "keys", uplink.problem)
+
+
+def _node(config: list[Path]) -> list[Finding]:
+    """In a process of its own, since the agent's code is not the library's, and NVML can hang."""
+    command = [sys.executable, "-Pm", "cosched_agent.diagnose", *map(str, config)]
+    try:
+        output = subprocess.run(command, stdout=subprocess.PIPE, timeout=60, check=True).stdout
+    except subprocess.SubprocessError as error:
+        return [Finding("FAIL", "agent", f"examining the node failed; does NVML hang? ({error})")]
+    return msgspec.json.decode(output, type=list[Finding])
+
+
+def _cluster(client: Client) -> Iterator[Finding]:
+    try:
+        pong, view = client.ping(), client.status()
+    except CoschedError as error:
+        yield Finding("FAIL", "daemon", str(error))
+        return
+    who = pong.caller.user.name + (", an administrator" if pong.caller.admin else "")
+    yield Finding("ok", "daemon", f"version {pong.version} answers, and knows you as {who}")
+    if pong.version != __version__:
+        yield Finding("warn", "daemon", f"this command is version {__version__}")
+    for state in sorted({node.state for node in view.nodes}):
+        names = fold_names(node.name for node in view.nodes if node.state == state)
+        yield Finding("ok" if state == "up" else "warn", "nodes", f"{state}: {names}")
+    if not view.nodes:
+        yield Finding("warn", "nodes", "none has connected yet")

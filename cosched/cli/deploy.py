@@ -1,0 +1,173 @@
+"""cosched init, join and node add. Each secret key stays on the machine that made it."""
+
+import os
+import shlex
+import socket
+import sys
+from pathlib import Path
+
+from cosched.cli.arguments import Parser
+from cosched.cli.output import say
+from cosched.config.reader import read_settings
+from cosched.config.settings import (
+    PORT,
+    SYSTEM_FOLDER,
+    Address,
+    AgentSettings,
+    DaemonSettings,
+    GatewaySettings,
+    Name,
+)
+from cosched.config.writer import shipped, write_example
+from cosched.core.errors import BadInputError, CoschedError
+from cosched.files import write_atomically
+from cosched.net.keys import Peer, Role, ensure_key, parse_key, peer_file, read_key, read_peers
+
+_UNITS_FOLDER = Path("/etc/systemd/system")
+_SHIPPED_BIN = "/opt/cosched/bin"
+_UNITS = {
+    "daemon": ["coschedd.service"],
+    "agent": ["cosched-agent.service", "cosched-jobs.service"],
+    "gateway": ["cosched-gateway.service"],
+}
+_PROGRAMS = {"daemon": "coschedd", "agent": "cosched-agent", "gateway": "cosched-gateway"}
+
+
+def host_name() -> Name:
+    return Name.parse(socket.gethostname().partition(".")[0])
+
+
+def init(argv: list[str]) -> None:
+    parser = Parser(
+        "cosched init",
+        "On the head node: write the daemon's configuration, key and systemd unit, and print the\n"
+        "command that adds a node. A configuration or key that exists is kept.",
+        "sudo cosched init",
+    )
+    parser.add_argument("--listen", metavar="IP:PORT", help=f"default: *:{PORT}")
+    _add_folder_option(parser)
+    arguments = parser.parse_args(argv)
+    values = {"listen": str(Address.parse(arguments.listen))} if arguments.listen else {}
+    config = _make_folder(arguments.dir) / "daemon.toml"
+    if not config.exists():
+        local = {"socket": "daemon.sock", "state_dir": "state"} if arguments.dir else {}
+        write_example(config, values | local)
+    settings = read_settings(config, DaemonSettings)
+    if values.get("listen", settings.listen) != settings.listen:
+        raise BadInputError(f"{config} already says listen = {settings.listen!r}; edit it there")
+    key = ensure_key(settings.key_file)
+    _make_folder(settings.peers_dir)
+    host = settings.listen.rpartition(":")[0]
+    host = socket.gethostname() if host in ("*", "0.0.0.0", "[::]") else host
+    _finish("daemon", config, installed=not arguments.dir)
+    say("then run this on each compute node, and with --gateway on each login node:")
+    print(shlex.join(["cosched", "join", f"{host}:{settings.listen.port}", key.public.hex()]))
+
+
+def join(argv: list[str]) -> None:
+    parser = Parser(
+        "cosched join",
+        "On a new node: write its configuration, key and systemd units, and print the command\n"
+        "that admits it on the head node. `cosched init` prints the arguments.",
+        f"sudo cosched join head:{PORT} KEY\nsudo cosched join head:{PORT} KEY --gateway",
+    )
+    parser.add_argument("daemon", metavar="HOST:PORT")
+    parser.add_argument("key", metavar="KEY", help="the daemon's public key")
+    parser.add_argument("--name", help="the node's name (default: its host name)")
+    parser.flag("--gateway", help="a login node, which relays commands and runs no jobs")
+    _add_folder_option(parser)
+    arguments = parser.parse_args(argv)
+    role: Role = "gateway" if arguments.gateway else "agent"
+    name = Name.parse(arguments.name) if arguments.name else host_name()
+    address, daemon_key = Address.parse(arguments.daemon), parse_key(arguments.key)
+    config = _make_folder(arguments.dir) / f"{role}.toml"
+    if not config.exists():
+        values = {"daemon": str(address), "daemon_key": daemon_key.hex()}
+        if arguments.dir:
+            values["socket"] = f"{role}.sock"
+        if role == "agent":
+            values["name"] = str(name)
+            values |= {"spool_dir": "spool"} if arguments.dir else {"jobs_unit": _UNITS[role][1]}
+        write_example(config, values)
+    settings = read_settings(config, GatewaySettings if arguments.gateway else AgentSettings)
+    assert isinstance(settings, GatewaySettings | AgentSettings)
+    if isinstance(settings, AgentSettings) and not arguments.name:
+        name = settings.name
+    written = settings.daemon, settings.daemon_key, getattr(settings, "name", name)
+    if written != (address, daemon_key, name):
+        raise BadInputError(
+            f"{config} has another daemon, key or name; edit it, or remove it first"
+        )
+    key = ensure_key(settings.key_file)
+    _finish(role, config, installed=not arguments.dir)
+    say("and admit it by running this on the head node:")
+    print(f"cosched node add {name} {key.public.hex()}{' --gateway' * arguments.gateway}")
+
+
+def add_node(argv: list[str]) -> None:
+    parser = Parser(
+        "cosched node add",
+        "On the head node: admit a node's key. `cosched join` prints this command.\n"
+        "The daemon needs no restart. To revoke the key, delete its file in the peers folder.",
+    )
+    parser.add_argument("name", metavar="NAME")
+    parser.add_argument("key", metavar="KEY", help="the node's public key")
+    parser.flag("--gateway", help="a login node, which may vouch for any user")
+    parser.flag("--replace", help="replace the key that the node has now")
+    parser.add_argument("--dir", type=Path, default=SYSTEM_FOLDER, help="default: %(default)s")
+    arguments = parser.parse_args(argv)
+    peer = Peer(Name.parse(arguments.name), "gateway" if arguments.gateway else "agent")
+    key = parse_key(arguments.key)
+    settings = read_settings(arguments.dir / "daemon.toml", DaemonSettings)
+    path = peer_file(_make_folder(settings.peers_dir), peer)
+    peers, _ = read_peers(settings.peers_dir)
+    if os.access(settings.key_file, os.R_OK) and key == read_key(settings.key_file).public:
+        raise BadInputError("that is the daemon's own key; use the one that `cosched join` printed")
+    if peers.get(key, peer) != peer:
+        raise BadInputError(f"{peers[key].name} already has that key, as {peers[key].role}")
+    if path.exists() and key not in peers and not arguments.replace:
+        raise BadInputError(f"{peer.name} already has another key; --replace replaces it")
+    write_atomically(path, key.hex() + "\n")
+    say(f"{peer.name} is admitted ({path})")
+
+
+def _add_folder_option(parser: Parser) -> None:
+    parser.add_argument(
+        "--dir",
+        type=Path,
+        help=f"keep everything in this folder and install no unit (default: {SYSTEM_FOLDER})",
+    )
+
+
+def _make_folder(folder: Path | None) -> Path:
+    """Readable by all, whatever the umask, since the daemon runs as a user of its own."""
+    folder = (folder or SYSTEM_FOLDER).absolute()
+    try:
+        if not folder.is_dir():
+            folder.mkdir(parents=True)
+            folder.chmod(0o755)
+    except PermissionError:
+        pass
+    if not os.access(folder, os.W_OK):
+        raise CoschedError(f"cannot write to {folder}; run this as root, or give --dir")
+    return folder
+
+
+def _finish(service: str, config: Path, *, installed: bool) -> None:
+    say(f"the {service}'s configuration is {config}")
+    if not installed:
+        say(f"start it with: {_PROGRAMS[service]} --config {shlex.quote(str(config))}")
+        return
+    _UNITS_FOLDER.mkdir(parents=True, exist_ok=True)
+    for unit in _UNITS[service]:
+        text = (shipped("systemd") / unit).read_text(encoding="utf-8")
+        write_atomically(_UNITS_FOLDER / unit, text.replace(_SHIPPED_BIN, _bin_folder()))
+    say(f"start it with: systemctl enable --now {_UNITS[service][0].removesuffix('.service')}")
+
+
+def _bin_folder() -> str:
+    beside_command = Path(sys.argv[0]).resolve().parent
+    found = (
+        beside_command if (beside_command / "coschedd").exists() else Path(sys.executable).parent
+    )
+    return str(found).replace("%", "%%")

@@ -1,0 +1,54 @@
+"""cosched node: add, drain, resume and remove."""
+
+from cosched.cli.arguments import Parser
+from cosched.cli.output import printable, say
+from cosched.client import Client
+from cosched.core.errors import BadInputError, CoschedError
+from cosched.core.maintenance import NodeVerb
+from cosched.core.units import plural
+
+_ABOUT: dict[NodeVerb, str] = {
+    "drain": "Start no more jobs on these nodes. Running jobs go on.",
+    "resume": "Let drained nodes take jobs again.",
+    "remove": "Forget nodes whose agents have stopped. An agent that connects again is added back.",
+}
+
+
+def node(argv: list[str]) -> None:
+    parser = Parser(
+        "cosched node",
+        "Manage nodes. `cosched node VERB --help` says more.",
+        "cosched node add n1 KEY\ncosched node drain n1 --reason 'new GPU'\ncosched node resume n1",
+    )
+    parser.add_argument("verb", choices=["add", *_ABOUT])
+    verb = parser.parse_args(argv[:1]).verb
+    if verb == "add":
+        from cosched.cli.deploy import add_node
+
+        add_node(argv[1:])
+    else:
+        _maintain(verb, argv[1:])
+
+
+def _maintain(verb: NodeVerb, argv: list[str]) -> None:
+    parser = Parser(f"cosched node {verb}", _ABOUT[verb])
+    parser.add_argument("nodes", nargs="+", metavar="NODE")
+    parser.set_defaults(reason="", force=False)
+    if verb == "drain":
+        parser.add_argument("--reason", default="", help="shown by `cosched status`")
+    if verb == "remove":
+        parser.flag("--force", help="declare that the jobs there are dead, so they end as lost")
+    arguments = parser.parse_intermixed_args(argv)
+    reason = printable(arguments.reason)
+    if len(reason) > 1000:
+        raise BadInputError("a reason may have 1,000 characters at most")
+    client = Client()
+    busy = [node for node in client.status().nodes if node.name in arguments.nodes and node.jobs]
+    if verb == "remove" and busy and busy[0].state == "unreachable" and not arguments.force:
+        raise CoschedError(
+            f"{busy[0].name} had {plural(len(busy[0].jobs), 'job')} when last heard from, which "
+            "may still be running; once you know that the node is off, use --force"
+        )
+    client.maintain(verb, [printable(name) for name in arguments.nodes], reason)
+    for node in busy if verb == "drain" else ():
+        say(f"{node.name} is draining: {plural(len(node.jobs), 'job')} still running")

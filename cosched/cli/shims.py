@@ -1,0 +1,34 @@
+"""cosched shims: other schedulers' command names, for those who ask for them."""
+
+import shlex
+import sys
+from pathlib import Path
+
+from cosched.cli.arguments import Parser
+from cosched.cli.output import say
+from cosched.compat import COMMANDS
+from cosched.core.errors import BadInputError
+from cosched.files import write_atomically
+
+_HEAD = "#!/bin/sh\n# Written by `cosched shims`.\n"
+
+
+def shims(argv: list[str]) -> None:
+    names = ", ".join(COMMANDS)
+    parser = Parser(
+        "cosched shims",
+        f"Put {names} in a folder. Another program of the same name is never replaced.",
+        'cosched shims ~/pbs-bin && export PATH="$HOME/pbs-bin:$PATH"',
+    )
+    parser.add_argument("folder", metavar="DIR", type=Path)
+    folder: Path = parser.parse_args(argv).folder
+    for path in (folder / name for name in COMMANDS):
+        ours = path.is_file() and path.read_bytes().startswith(_HEAD.encode())
+        if (path.exists() or path.is_symlink()) and not ours:
+            raise BadInputError(f"{path} is another program; choose another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    python = shlex.quote(sys.executable)
+    for name in COMMANDS:
+        command = f'exec {python} -E -P -m cosched.compat {name} "$@"\n'
+        write_atomically(folder / name, _HEAD + command, 0o755)
+    say(f"{names} are in {folder}; put it on your PATH")

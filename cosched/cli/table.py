@@ -1,0 +1,72 @@
+"""Columns of text. Colour only ever repeats what the letters already say."""
+
+import os
+import re
+import shutil
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from rich.cells import cell_len, set_cell_size
+from rich.color import ColorSystem
+from rich.style import Style
+
+from cosched.cpu_list import runs
+
+GAP = "  "
+_ESCAPE = re.compile(r"\x1b\[[\d;]*m")
+
+
+def screen_width() -> int:
+    return shutil.get_terminal_size().columns
+
+
+def paint(text: str, style: str) -> str:
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    if plain or not style or not sys.stdout.isatty():
+        return text
+    return Style.parse(style).render(text, color_system=ColorSystem.STANDARD)
+
+
+def width_of(text: str) -> int:
+    return cell_len(_ESCAPE.sub("", text))
+
+
+def shorten(text: str, width: int) -> str:
+    return text if cell_len(text) <= width else set_cell_size(text, max(1, width - 1)) + "~"
+
+
+def column_widths(rows: Sequence[Sequence[str]]) -> list[int]:
+    return [max(map(width_of, column)) for column in zip(*rows, strict=True)]
+
+
+def align(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    """The first row is the heading. `sides` has < or > for each column."""
+    widths = column_widths(rows)
+    lines = []
+    for row in rows:
+        padding = (" " * (width - width_of(cell)) for cell, width in zip(row, widths, strict=True))
+        cells = zip(row, padding, sides, strict=False)
+        lines.append(
+            GAP.join(c + pad if side == "<" else pad + c for c, pad, side in cells).rstrip()
+        )
+    return [paint(lines[0], "bold"), *lines[1:]]
+
+
+def fold_names(names: Iterable[str]) -> str:
+    """n01, n02, n03 and n07 as n[01-03,07]."""
+    by_stem: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        stem = name.rstrip("0123456789")
+        by_stem[stem].append(name[len(stem) :])
+    parts = []
+    for stem, suffixes in by_stem.items():
+        written = {int(suffix): suffix for suffix in suffixes if suffix}
+        if len(suffixes) == 1 or len(written) < len(suffixes):
+            parts += [stem + suffix for suffix in suffixes]
+        else:
+            spans = (
+                written[a] if a == b else f"{written[a]}-{written[b]}" for a, b in runs(written)
+            )
+            parts.append(f"{stem}[{','.join(spans)}]")
+    return ",".join(parts)

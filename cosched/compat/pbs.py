@@ -1,0 +1,49 @@
+"""qsub, and a plain qstat and qdel."""
+
+from cosched import __version__
+from cosched.cli.arguments import Parser
+from cosched.cli.control import act
+from cosched.cli.output import printable
+from cosched.cli.submit import submit
+from cosched.core.job import State
+from cosched.core.spec import JobId
+
+_LETTERS = {State.PENDING: "Q", State.HELD: "H", State.RUNNING: "R"}
+
+
+def qsub(argv: list[str]) -> int:
+    if argv == ["--version"]:
+        print(f"cosched {__version__}")
+        return 0
+    return submit(argv, "qsub")
+
+
+def qdel(argv: list[str]) -> int:
+    parser = Parser("qdel", "End jobs.")
+    parser.add_argument("ids", nargs="+", metavar="ID")
+    return act("cancel", [JobId.parse(text) for text in parser.parse_args(argv).ids], "qdel")
+
+
+def qstat(argv: list[str]) -> None:
+    from cosched.cli.jobs import select
+    from cosched.cli.table import align, column_widths, shorten
+
+    parser = Parser("qstat", "List jobs. States: Q queued, H held, R running, C ended.")
+    parser.add_argument("ids", nargs="*", metavar="ID")
+    parser.add_argument("-u", metavar="USER", help="only this user's jobs")
+    parser.flag("-x", help="also the jobs that have ended")
+    parser.flag("-t", help="a row for each task of an array")
+    parser.flag("-a", help="accepted; the table is the same")
+    arguments = parser.parse_intermixed_args(argv)
+    ids = [JobId.parse(text) for text in arguments.ids]
+    rows = [["Job id", "Name", "User", "Time Use", "S", "Queue"]]
+    for job in select(ids, ended_too=arguments.x, user=arguments.u, tasks=arguments.t):
+        minutes, seconds = divmod(int(job.elapsed_s or 0), 60)
+        # Scripts split these rows at white space.
+        name = shorten(printable(job.name).replace(" ", "_"), 24)
+        clock = f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
+        letter = _LETTERS.get(job.state, "C")
+        rows.append([job.id, name, printable(job.user), clock, letter, job.queue or ""])
+    if len(rows) > 1:
+        rows.insert(1, ["-" * width for width in column_widths(rows)])
+        print("\n".join(align(rows, "<<<><<")))

@@ -1,0 +1,160 @@
+"""Reads a configuration file. Every error names the file, the line and what would work."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct, inspect, structs
+
+from cosched.config import settings
+from cosched.core.errors import BadInputError
+from cosched.core.units import parse_duration_s, parse_size_mib
+from cosched.cpu_list import parse_cpu_list
+from cosched.net.keys import parse_key
+
+S = TypeVar("S", bound=Struct)
+# Keys, and positions in arrays of tables, from the top of the file.
+Place = tuple[str | int, ...]
+
+
+def _path(text: str) -> Path:
+    if not text or "\0" in text:
+        raise BadInputError(f"{text!r} is not a path")
+    return Path(text)
+
+
+def _duration(text: str) -> int:
+    if not (seconds := parse_duration_s(text)):
+        raise BadInputError("it must be at least 1s")
+    return seconds
+
+
+_PARSERS: dict[type, tuple[Callable[[str], Any], str]] = {
+    settings.Mebibytes: (parse_size_mib, "4G"),
+    settings.Duration: (_duration, "30s"),
+    settings.Name: (settings.Name.parse, "n1"),
+    settings.Address: (settings.Address.parse, f"head:{settings.PORT}"),
+    settings.PublicKey: (parse_key, "3f9a..."),
+    settings.CpuList: (parse_cpu_list, "0-3,8"),
+    Path: (_path, "/var/lib/cosched"),
+}
+
+
+def read_settings(path: Path, kind: type[S]) -> S:
+    text = _read_text(path)
+    table = _parse(path, text)
+
+    def refuse(place: Place, problem: str) -> BadInputError:
+        line = _line_of(text, place)
+        return BadInputError(f"{path}{f', line {line}' if line else ''}: {problem}")
+
+    _check_keys(table, inspect.type_info(kind), (), refuse)
+    try:
+        result = msgspec.convert(table, kind, dec_hook=_convert)
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).partition(" - at `$")
+        place = tuple(int(p) if p.isdigit() else p for p in re.findall(r"\w+", where))
+        key = next((part for part in reversed(place) if isinstance(part, str)), "")
+        raise refuse(place, f"{key}: {problem[0].lower()}{problem[1:]}") from None
+    folder = path.absolute().parent
+    given = structs.asdict(result).items()
+    paths = {
+        key: Path(os.path.normpath(folder / value))
+        for key, value in given
+        if isinstance(value, Path)
+    }
+    return structs.replace(result, **paths)
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    return _parse(path, _read_text(path))
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        raise BadInputError(
+            f"{path} does not exist; `cosched init` writes the daemon's configuration, and "
+            "`cosched join` an agent's or a gateway's"
+        ) from None
+    except OSError as error:
+        raise BadInputError(f"cannot read {path}: {error.strerror}") from None
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        text = data.decode("utf-16", errors="replace")
+    else:
+        text = data.decode("utf-8-sig", errors="replace")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def _parse(path: Path, text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        problem, _, where = str(error).partition(" (at ")
+        found = re.match(r"line (\d+)", where)
+        line = found[1] if found else len(text.splitlines())
+        raise BadInputError(
+            f'{path}, line {line}: not valid TOML ({problem}); write key = "value"'
+        ) from None
+
+
+def _convert(kind: type, value: object) -> object:
+    parse, example = _PARSERS[kind]
+    if not isinstance(value, str):
+        raise ValueError(f'{value!r} is not text; write it in quotes, like "{example}"')
+    # Bytes in another encoding are harmless in a comment, but would change a value.
+    if "\N{REPLACEMENT CHARACTER}" in value:
+        raise ValueError("the value is not UTF-8; save the file as UTF-8")
+    try:
+        return kind(parse(value))
+    except BadInputError as error:
+        raise ValueError(str(error)) from None
+
+
+def _check_keys(
+    value: object, kind: inspect.Type, place: Place, refuse: Callable[[Place, str], Exception]
+) -> None:
+    if isinstance(kind, inspect.UnionType):
+        for option in kind.types:
+            _check_keys(value, option, place, refuse)
+    elif isinstance(kind, inspect.VarTupleType) and isinstance(value, list):
+        for position, item in enumerate(value):
+            _check_keys(item, kind.item_type, (*place, position), refuse)
+    elif isinstance(kind, inspect.StructType) and isinstance(value, dict):
+        fields = {field.name: field for field in kind.fields}
+        for key, item in value.items():
+            if key not in fields:
+                close = difflib.get_close_matches(key.lower(), fields, 1)
+                hint = f"did you mean {close[0]}?" if close else f"known: {', '.join(fields)}"
+                within = f" in [{place[0]}]" if place else ""
+                raise refuse((*place, key), f"unknown key {key!r}{within}; {hint}")
+            _check_keys(item, fields[key].type, (*place, key), refuse)
+        for name, field in fields.items():
+            if field.required and name not in value:
+                raise refuse(place, f"the key {name} is missing")
+
+
+def _line_of(text: str, place: Place) -> int | None:
+    """The line that comes closest to `place`. tomllib keeps no positions."""
+    table: Place = ()
+    here: Place
+    seen: dict[str, int] = {}
+    best, best_depth = None, 0
+    for number, line in enumerate(text.split("\n"), 1):
+        if header := re.match(r"""\s*(\[\[?)\s*["']?([^\]."']+?)["']?\s*[\].]""", line):
+            seen[header[2]] = seen.get(header[2], -1) + 1
+            here = table = (header[2], seen[header[2]]) if header[1] == "[[" else (header[2],)
+        elif key := re.match(r"""\s*["']?([^\s=."'#]+)["']?\s*[=.]""", line):
+            here = (*table, key[1])
+        else:
+            continue
+        depth = min(len(here), len(place))
+        if here[:depth] == place[:depth] and depth > best_depth:
+            best, best_depth = number, depth
+    return best

@@ -1,0 +1,115 @@
+"""The keys of each configuration file. The examples in etc/ explain them.
+
+A relative path is taken from the file's own folder.
+"""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from cosched.core.errors import BadInputError
+
+SYSTEM_FOLDER = Path("/etc/cosched")
+DAEMON_SOCKET = Path("/run/cosched/daemon.sock")
+GATEWAY_SOCKET = Path("/run/cosched-gateway/gateway.sock")
+AGENT_SOCKET = Path("/run/cosched-agent/agent.sock")
+PORT = 7470
+
+
+class Mebibytes(int):
+    """Written as a size, such as "4G"."""
+
+
+class Duration(int):
+    """Seconds, written as "30s" or "2h"."""
+
+
+class Name(str):
+    """Safe as a file's name, and as a host's."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Name":
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", text):
+            raise BadInputError(
+                f"{text!r} is not a name; use up to 63 letters, digits, dots, dashes and "
+                "underscores, starting with a letter or digit"
+            )
+        return cls(text)
+
+
+class Address(str):
+    """HOST:PORT."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        match = re.fullmatch(r"([\w.-]+|\*|\[[0-9a-fA-F:.]+\])(?::(\d{1,5}))?", text, re.ASCII)
+        if not match or not 0 < int(match[2] or PORT) < 65_536:
+            raise BadInputError(f"{text!r} is not an address; write HOST:PORT, as in head:{PORT}")
+        return cls(f"{match[1]}:{int(match[2] or PORT)}")
+
+    @property
+    def port(self) -> int:
+        return int(self.rpartition(":")[2])
+
+
+class PublicKey(bytes):
+    """Written as 64 hexadecimal digits."""
+
+
+class CpuList(frozenset[int]):
+    """Written as the kernel does: "0-3,8"."""
+
+
+class DaemonSettings(Struct, frozen=True, kw_only=True):
+    listen: Address = Address(f"*:{PORT}")
+    socket: Path = DAEMON_SOCKET
+    state_dir: Path = Path("/var/lib/cosched")
+    key_file: Path = Path("daemon.key")
+    peers_dir: Path = Path("peers")
+    admins: tuple[str, ...] = ()
+    gateway_admins: tuple[str, ...] = ()
+    allow_root_jobs: bool = False
+    personal: bool = False
+    default_memory_per_core: Mebibytes | None = None
+    default_time: Duration | None = None
+    grace: Duration = Duration(10)
+    node_timeout: Duration = Duration(30)
+
+
+class GatewaySettings(Struct, frozen=True, kw_only=True):
+    daemon: Address
+    daemon_key: PublicKey
+    key_file: Path = Path("gateway.key")
+    socket: Path = GATEWAY_SOCKET
+
+
+class DeviceSettings(Struct, frozen=True, kw_only=True):
+    kind: Name
+    path: Path
+
+
+class EmulationSettings(Struct, frozen=True, kw_only=True):
+    cores: Annotated[int, Meta(ge=1, le=4096)]
+    gpus: Annotated[int, Meta(ge=0, le=64)] = 0
+    memory: Mebibytes
+    # Declared core 0 runs on this one of the machine's CPUs, counting round them.
+    first_cpu: Annotated[int, Meta(ge=0)] = 0
+
+
+class AgentSettings(Struct, frozen=True, kw_only=True):
+    name: Name
+    daemon: Address
+    daemon_key: PublicKey
+    key_file: Path = Path("agent.key")
+    socket: Path = AGENT_SOCKET
+    spool_dir: Path = Path("/var/lib/cosched-agent")
+    tmp_dir: Path = Path("/tmp")
+    address: Name | None = None
+    allow_root_jobs: bool = False
+    jobs_unit: Name | None = None
+    reserved_cores: CpuList = CpuList()
+    reserved_memory: Mebibytes = Mebibytes(0)
+    devices: tuple[DeviceSettings, ...] = ()
+    emulate: EmulationSettings | None = None

@@ -1,0 +1,44 @@
+"""Writes configuration files, and reads each back: toml 0.10 garbles some strings."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+
+import toml
+
+import cosched
+from cosched.core.errors import CoschedError
+from cosched.files import write_atomically
+
+
+def shipped(folder: str) -> Path:
+    """`etc` or `systemd`: inside the installed package, or at the top of a checkout."""
+    package = Path(cosched.__file__).parent
+    in_wheel = package / "share" / folder
+    return in_wheel if in_wheel.is_dir() else package.parent / folder
+
+
+def write_table(path: Path, table: Mapping[str, object], comment: str) -> None:
+    _write(path, f"# {comment}\n{toml.dumps(table)}", table)
+
+
+def write_example(path: Path, values: Mapping[str, object]) -> None:
+    """The commented example of the same name, with these top-level keys set."""
+    text = (shipped("etc") / path.name).read_text(encoding="utf-8")
+    for key, value in values.items():
+        line = re.search(rf"^#? ?{key} = .*\n", text, re.MULTILINE)
+        assert line, f"the example lacks {key}"
+        text = text[: line.start()] + toml.dumps({key: value}) + text[line.end() :]
+    _write(path, text, values)
+
+
+def _write(path: Path, text: str, values: Mapping[str, object]) -> None:
+    try:
+        read_back = tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        read_back = {}
+    for key, value in values.items():
+        if read_back.get(key) != value:
+            raise CoschedError(f"cannot write {key} = {value!r} to {path}; use a plainer value")
+    write_atomically(path, text)

@@ -1,0 +1,74 @@
+"""Cancel, hold, release and requeue. Only a job's owner or an administrator may."""
+
+from typing import Literal
+
+from cosched.core import lifecycle
+from cosched.core.cluster import Cluster
+from cosched.core.errors import CoschedError, DeniedError
+from cosched.core.job import Caller, Holder, Job, State
+from cosched.core.spec import JobId
+
+Verb = Literal["cancel", "hold", "release", "requeue"]
+
+
+def may_touch(caller: Caller, owner_uid: int) -> bool:
+    return caller.admin or caller.user.uid == owner_uid
+
+
+def control(
+    cluster: Cluster, verb: Verb, job: Job, target: JobId, caller: Caller, now: float
+) -> None:
+    """`target` is the job or one of its tasks. Repeating a cancel, hold or release is harmless."""
+    owner = job.record.owner
+    if not may_touch(caller, owner.uid):
+        raise DeniedError(
+            f"job {target} belongs to {owner.name}; only they or an administrator can {verb} it"
+        )
+    mask = job.mask(target)
+    if verb != "cancel" and not mask & ~(job.succeeded | job.failed):
+        raise CoschedError(f"job {target} has already ended")
+    running = [task for task in job.live_tasks(mask) if task.state is State.RUNNING]
+    match verb:
+        case "cancel":
+            reason = f"cancelled by {caller.user.name}"
+            for task in running:
+                lifecycle.stop(cluster, task, State.CANCELLED, reason)
+            lifecycle.drop(cluster, job, mask, reason, now)
+        case "requeue":
+            if not running:
+                raise CoschedError(f"job {target} is not running, so there is nothing to requeue")
+            for task in running:
+                lifecycle.stop(cluster, task, State.PENDING, f"requeued by {caller.user.name}")
+        case "hold":
+            if not mask & job.waiting:
+                raise CoschedError(f"job {target} is already running; cancel or requeue it")
+            holder: Holder = "owner" if caller.user.uid == owner.uid else "administrator"
+            _hold(cluster, job, target, holder)
+        case "release":
+            _release(cluster, job, target, caller)
+
+
+def _hold(cluster: Cluster, job: Job, target: JobId, holder: Holder) -> None:
+    if target.task is None:
+        if job.record.held_by != "administrator":
+            job.record.held_by = holder
+            cluster.save_job(job)
+    elif (task := job.task(target)).held_by != "administrator":
+        task.held_by = holder
+        job.held |= task.bit
+        cluster.save_task(task)
+
+
+def _release(cluster: Cluster, job: Job, target: JobId, caller: Caller) -> None:
+    if target.task is not None and job.record.held_by:
+        raise CoschedError(f"the whole array is held; release job {job.number}")
+    tasks = [task for task in job.live_tasks(job.mask(target)) if task.held_by]
+    if not caller.admin and "administrator" in [job.record.held_by, *(t.held_by for t in tasks)]:
+        raise DeniedError(f"an administrator holds job {target}, so only one can release it")
+    job.record.held_by = None
+    cluster.save_job(job)
+    for task in tasks:
+        task.held_by = None
+        job.held &= ~task.bit
+        cluster.save_task(task)
+    cluster.queue.offer(job)

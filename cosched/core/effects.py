@@ -1,0 +1,43 @@
+"""What the core asks of its driver: store these records, and only then send these orders."""
+
+from dataclasses import dataclass, field
+
+from cosched.core.attempt import AttemptId, Share
+from cosched.core.job import JobRecord, Task
+from cosched.core.node import NodeRecord
+from cosched.core.spec import JobId
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    node: str
+    attempt: AttemptId
+    job: JobRecord
+    shares: tuple[Share, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    node: str
+    attempt: AttemptId
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Forget:
+    """The attempt's ending is stored, so the agent may drop it."""
+
+    node: str
+    attempt: AttemptId
+
+
+Order = Launch | Stop | Forget
+
+
+@dataclass(slots=True)
+class Effects:
+    jobs: dict[int, JobRecord] = field(default_factory=dict)
+    tasks: dict[JobId, Task] = field(default_factory=dict)
+    # None removes the node.
+    nodes: dict[str, NodeRecord | None] = field(default_factory=dict)
+    orders: list[Order] = field(default_factory=list)

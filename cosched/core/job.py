@@ -1,0 +1,176 @@
+"""Jobs and their tasks. A plain job has one task.
+
+An array's tasks are bits until they start, so a waiting task costs no record. The structs here
+are stored: a new field needs a default.
+"""
+
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
+from typing import Literal
+
+from msgspec import Struct
+
+from cosched.core.attempt import AttemptId, Share
+from cosched.core.spec import Dependency, JobId, JobSpec
+
+
+class State(StrEnum):
+    PENDING = "pending"
+    HELD = "held"
+    RUNNING = "running"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    OUT_OF_MEMORY = "out_of_memory"
+    TIMEOUT = "timeout"
+    LOST = "lost"
+    CANCELLED = "cancelled"
+
+    @property
+    def final(self) -> bool:
+        return self not in (State.PENDING, State.HELD, State.RUNNING)
+
+
+Holder = Literal["owner", "administrator"]
+
+
+class User(Struct, frozen=True):
+    uid: int
+    name: str
+
+
+class Caller(Struct, frozen=True):
+    user: User
+    admin: bool = False
+
+
+class Task(Struct, omit_defaults=True):
+    id: JobId
+    # Never HELD: a hold is `held_by`, here or on the job.
+    state: State = State.PENDING
+    held_by: Holder | None = None
+    attempts: int = 0
+    # Of the latest attempt. The script runs on the first share's node, the head.
+    shares: tuple[Share, ...] = ()
+    # Nodes that have yet to report that the attempt's processes are gone.
+    occupied: set[str] = set()
+    # What a running task becomes once every node is clean. PENDING is a requeue.
+    verdict: State | None = None
+    reason: str = ""
+    node_faults: int = 0
+    exit_code: int | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    cpu_s: float = 0
+    peak_memory_mib: int = 0
+
+    @property
+    def attempt(self) -> AttemptId:
+        return AttemptId(self.id, self.attempts)
+
+    @property
+    def bit(self) -> int:
+        return bit_of(self.id)
+
+
+class JobRecord(Struct, omit_defaults=True):
+    number: int
+    owner: User
+    spec: JobSpec
+    submitted_at: float
+    held_by: Holder | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    # How many tasks have ended in each state, and their highest exit code.
+    tally: dict[State, int] = {}
+    exit_code: int | None = None
+    # A little-endian bitset of the tasks that were cancelled in bulk and have no record, and why.
+    dropped: bytes = b""
+    drop_reason: str = ""
+
+
+class Job:
+    """A job's record, and the sets of task indices that follow from its tasks' records."""
+
+    def __init__(self, record: JobRecord, tasks: Iterable[Task] = ()) -> None:
+        self.record = record
+        self.number = record.number
+        self.spec = record.spec
+        self.indices = self.spec.array.indices() if self.spec.array else 1
+        # The tasks that have a record and have not ended.
+        self.live: dict[JobId, Task] = {}
+        succeeded, failed = [], []
+        for task in tasks:
+            if not task.state.final:
+                self.live[task.id] = task
+            elif task.state is State.COMPLETED:
+                succeeded.append(task.id)
+            else:
+                failed.append(task.id)
+        running = [task.id for task in self.live.values() if task.state is State.RUNNING]
+        self.running = len(running)
+        self.succeeded = _bitset(succeeded)
+        self.failed = _bitset(failed) | int.from_bytes(record.dropped, "little")
+        self.waiting = self.indices & ~(self.succeeded | self.failed | _bitset(running))
+        self.held = _bitset([task.id for task in self.live.values() if task.held_by])
+        # Dependencies not yet met, by the job that they are on.
+        self.unmet: dict[int, list[Dependency]] = {}
+        # The tasks that each `aftercorr` parent still holds back.
+        self.gated: dict[int, int] = {}
+
+    @property
+    def ended(self) -> bool:
+        return not self.waiting and not self.running
+
+    @property
+    def throttled(self) -> bool:
+        throttle = self.spec.array and self.spec.array.throttle
+        return bool(throttle and self.running >= throttle)
+
+    def task_id(self, index: int) -> JobId:
+        return JobId(self.number, index if self.spec.array else None)
+
+    def mask(self, job_id: JobId) -> int:
+        """The tasks that an id stands for: none, if the job has no such task."""
+        if job_id.task is None:
+            return self.indices
+        return self.indices & bit_of(job_id) if self.spec.array else 0
+
+    def task(self, task_id: JobId) -> Task:
+        """The record of a task that has not ended, made if need be."""
+        if task_id not in self.live:
+            self.live[task_id] = Task(task_id)
+        return self.live[task_id]
+
+    def live_tasks(self, mask: int) -> list[Task]:
+        return [task for task in self.live.values() if mask == self.indices or mask & task.bit]
+
+    def next_to_start(self) -> JobId | None:
+        if self.record.held_by or self.throttled:
+            return None
+        if any(parent not in self.gated for parent in self.unmet):
+            return None
+        ready = self.waiting & ~self.held
+        for gated in self.gated.values():
+            ready &= ~gated
+        return self.task_id(next(set_bits(ready))) if ready else None
+
+
+def bit_of(task_id: JobId) -> int:
+    return 1 << (task_id.task or 0)
+
+
+def set_bits(bitset: int) -> Iterator[int]:
+    """The positions of a bitset's ones, lowest first."""
+    while bitset:
+        lowest = bitset & -bitset
+        yield lowest.bit_length() - 1
+        bitset ^= lowest
+
+
+def _bitset(task_ids: list[JobId]) -> int:
+    """Built in one buffer: OR-ing a million bits one at a time would copy the set each time."""
+    indices = [task_id.task or 0 for task_id in task_ids]
+    buffer = bytearray(max(indices, default=0) // 8 + 1)
+    for index in indices:
+        buffer[index // 8] |= 1 << index % 8
+    return int.from_bytes(buffer, "little")

@@ -1,0 +1,176 @@
+"""A task's steps from waiting to ended.
+
+A task stays running, and keeps each share, until that share's node reports it clean. The first
+verdict stands, so a cancel that races with an exit frees everything once.
+"""
+
+from cosched.core.attempt import AttemptId, Ending, Share
+from cosched.core.cluster import Cluster
+from cosched.core.effects import Launch, Stop
+from cosched.core.job import Job, State, Task, set_bits
+from cosched.core.node import Node
+from cosched.core.spec import JobId
+
+MAX_NODE_FAULTS = 5
+
+
+def start(
+    cluster: Cluster, job: Job, task_id: JobId, shares: tuple[Share, ...], now: float
+) -> None:
+    earlier = job.task(task_id)
+    task = job.live[task_id] = Task(
+        task_id,
+        State.RUNNING,
+        attempts=earlier.attempts + 1,
+        node_faults=earlier.node_faults,
+        shares=shares,
+        occupied={share.node for share in shares},
+        started_at=now,
+    )
+    job.waiting &= ~task.bit
+    job.running += 1
+    if job.record.started_at is None:
+        job.record.started_at = now
+        cluster.save_job(job)
+    occupy(cluster, task)
+    for share in shares:
+        room = cluster.free.rooms[share.node].copy()
+        room.take(share)
+        cluster.free.put(room)
+        send_order(cluster, task.attempt, share.node)
+    cluster.save_task(task)
+    cluster.progressed[job.number] = job
+
+
+def occupy(cluster: Cluster, task: Task) -> None:
+    for share in task.shares:
+        if share.node in task.occupied:
+            cluster.nodes[share.node].shares[task.attempt] = share
+    if len(task.shares) > 1 and task.verdict is None:
+        cluster.unready[task.attempt] = {share.node for share in task.shares[1:]}
+
+
+def send_order(cluster: Cluster, attempt: AttemptId, node: str) -> None:
+    """Tell a node to launch or to stop, whichever is due. Saying it again is harmless.
+
+    The head goes last, so a script never starts while one of its nodes may still fail to.
+    """
+    job, task = cluster.task_of(attempt)
+    if task.verdict is not None:
+        cluster.effects.orders.append(Stop(node, attempt, task.reason))
+    elif node != task.shares[0].node or attempt not in cluster.unready:
+        cluster.effects.orders.append(Launch(node, attempt, job.record, task.shares))
+
+
+def node_ready(cluster: Cluster, attempt: AttemptId, node: str) -> None:
+    if node in cluster.unready.get(attempt, ()):
+        cluster.unready[attempt].remove(node)
+        if not cluster.unready[attempt]:
+            del cluster.unready[attempt]
+            send_order(cluster, attempt, cluster.task_of(attempt)[1].shares[0].node)
+
+
+def stop(cluster: Cluster, task: Task, verdict: State, reason: str) -> None:
+    """Decide how a running task ends. Only a cancel replaces a verdict, and only a requeue."""
+    if task.verdict is None or (task.verdict, verdict) == (State.PENDING, State.CANCELLED):
+        task.verdict, task.reason = verdict, reason
+        cluster.unready.pop(task.attempt, None)
+        cluster.save_task(task)
+        for node in sorted(task.occupied):
+            send_order(cluster, task.attempt, node)
+
+
+def vacate(cluster: Cluster, node: Node, attempt: AttemptId, ending: Ending, now: float) -> None:
+    """The attempt has left the node. The caller refreshes the node."""
+    job, task = cluster.task_of(attempt)
+    name = node.record.name
+    del node.shares[attempt]
+    task.occupied.remove(name)
+    task.cpu_s += ending.cpu_s
+    task.peak_memory_mib += ending.peak_memory_mib
+    if name == task.shares[0].node:
+        task.exit_code = ending.exit_code
+    if task.verdict is None:
+        stop(cluster, task, *_judge(job, task, name, ending))
+    elif (task.verdict, ending.cause) == (State.FAILED, "out_of_memory"):
+        # A rank's death on another node often reaches mpirun before it reaches the daemon.
+        task.verdict, task.reason = _judge(job, task, name, ending)
+    cluster.save_task(task)
+    if task.occupied:
+        return
+    assert task.verdict is not None
+    job.running -= 1
+    if task.verdict is State.PENDING:
+        task.state, task.verdict = State.PENDING, None
+        task.shares, task.exit_code, task.started_at = (), None, None
+        job.waiting |= task.bit
+    else:
+        _end_task(cluster, job, task, task.verdict, max(task.started_at or 0, now - ending.age_s))
+    _after_change(cluster, job, now)
+
+
+def _judge(job: Job, task: Task, node: str, ending: Ending) -> tuple[State, str]:
+    where = f" on {node}" if len(task.shares) > 1 else ""
+    match ending.cause:
+        case "exited":
+            return State.FAILED if ending.exit_code else State.COMPLETED, ending.message
+        case "timeout":
+            return State.TIMEOUT, ending.message
+        case "out_of_memory":
+            return State.OUT_OF_MEMORY, ending.message + where
+        case "user_fault":
+            return State.FAILED, ending.message + where
+    task.node_faults += 1
+    never_ran = ending.cause == "node_fault"
+    reason = f"{node}: {ending.message}"
+    if (never_ran or job.spec.requeue) and task.node_faults < MAX_NODE_FAULTS:
+        return State.PENDING, f"requeued after a fault on {reason}"
+    return State.FAILED if never_ran else State.LOST, reason
+
+
+def drop(cluster: Cluster, job: Job, mask: int, reason: str, now: float) -> None:
+    """Cancel those of the tasks in `mask` that wait. Many at once get no record each."""
+    mask &= job.waiting
+    if not mask:
+        return
+    job.waiting &= ~mask
+    if mask.bit_count() == 1:
+        job.task(job.task_id(next(set_bits(mask))))
+    for task in job.live_tasks(mask):
+        if task.state is State.PENDING:
+            mask &= ~task.bit
+            task.reason = reason
+            _end_task(cluster, job, task, State.CANCELLED, now)
+    if mask:
+        record = job.record
+        job.failed |= mask
+        dropped = mask | int.from_bytes(record.dropped, "little")
+        record.dropped = dropped.to_bytes(dropped.bit_length() // 8 + 1, "little")
+        record.drop_reason = reason
+        record.tally[State.CANCELLED] = record.tally.get(State.CANCELLED, 0) + mask.bit_count()
+    _after_change(cluster, job, now)
+
+
+def _end_task(cluster: Cluster, job: Job, task: Task, state: State, ended_at: float) -> None:
+    task.state, task.verdict, task.held_by, task.ended_at = state, None, None, ended_at
+    del job.live[task.id]
+    job.held &= ~task.bit
+    if state is State.COMPLETED:
+        job.succeeded |= task.bit
+    else:
+        job.failed |= task.bit
+    record = job.record
+    record.tally[state] = record.tally.get(state, 0) + 1
+    if task.exit_code is not None:
+        record.exit_code = max(record.exit_code or 0, task.exit_code)
+    cluster.save_task(task)
+
+
+def _after_change(cluster: Cluster, job: Job, now: float) -> None:
+    cluster.save_job(job)
+    cluster.progressed[job.number] = job
+    if job.ended:
+        job.record.ended_at = now
+        del cluster.jobs[job.number]
+    else:
+        cluster.queue.offer(job)

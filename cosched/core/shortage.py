@@ -1,0 +1,103 @@
+"""Why a request does not fit a pool, in words."""
+
+from collections.abc import Iterator
+
+from cosched.core.pool import Pool
+from cosched.core.request import WHOLE_GPU, Group, Request, whole_gpus
+from cosched.core.room import Room, demand
+from cosched.core.units import format_size, plural
+
+
+def describe(request: Request) -> str:
+    return " + ".join(_describe_group(group) for group in request.groups)
+
+
+def never_fits(installed: Pool, request: Request) -> str:
+    """The cause, and what the nodes do have."""
+    rooms = list(installed.rooms.values())
+    for group in request.groups:
+        if group.host is not None and group.host not in installed.rooms:
+            return f"there is no node {group.host!r}; `cosched status` lists them"
+        if group.gpus and not any(room.gpus_for(group) for room in rooms):
+            models = sorted({gpu.model for room in rooms for gpu in room.hardware.gpus})
+            if not models:
+                return "it asks for GPUs, and no node has any"
+            return f"no node has a GPU of model {group.gpu_model!r}; there are: {', '.join(models)}"
+        for kind, _ in group.devices:
+            kinds = sorted({device.kind for room in rooms for device in room.devices})
+            if kind not in kinds:
+                return f"no node has a device {kind!r}; there are: {', '.join(kinds) or 'none'}"
+    return next(_shortages(rooms, request, ""))[1]
+
+
+def short_now(free: Pool, request: Request) -> tuple[str, str]:
+    """The short resource's name, and a sentence about it."""
+    return next(_shortages(list(free.rooms.values()), request, " free"))
+
+
+def _shortages(rooms: list[Room], request: Request, free: str) -> Iterator[tuple[str, str]]:
+    """Causes, the plainest first. There is always a last one."""
+    if request.exclusive and free:
+        rooms = [room for room in rooms if room.unused]
+        if not rooms:
+            yield "an empty node", "it asks for nodes to itself, and every node has a job"
+    for group in request.groups:
+        hosts = [room for room in rooms if group.host in (None, room.node)]
+        supplies = [room.supply(group) for room in hosts]
+        for resource, wanted in demand(group).items():
+            amounts = [supply[resource] for supply in supplies]
+            if wanted > (most := max(amounts, default=0)):
+                where = f"{group.host} has" if group.host else "the most on one node is"
+                need, have = (_amount(group, resource, n) for n in (wanted, most))
+                yield resource, f"it needs {need} on one node, and {where} {have}{free}"
+            if group.count * wanted > sum(amounts):
+                need, have = (
+                    _amount(group, resource, n) for n in (group.count * wanted, sum(amounts))
+                )
+                yield resource, f"it needs {need} in all, and the nodes have {have}{free}"
+        chunk = _describe_chunk(group)
+        capacities = [room.capacity(group) for room in hosts]
+        if not any(capacities):
+            yield _scarcest(hosts, group), f"no node has {chunk}{free} together"
+        if group.own_node and (able := sum(map(bool, capacities))) < group.count:
+            need = plural(group.count, "node")
+            yield "nodes", f"it needs {need} with {chunk}{free} each, and the cluster has {able}"
+        if sum(capacities) < group.count:
+            room = f"the nodes have room for {sum(capacities)}"
+            yield _scarcest(hosts, group), f"it needs {group.count} x ({chunk}), and {room}"
+    cores = sum(len(room.cores) for room in rooms)
+    if request.cores > cores:
+        yield "cores", f"it needs {request.cores} cores in all, and the nodes have {cores}{free}"
+    yield "nodes", f"its parts, {describe(request)}, do not fit the{free} nodes together"
+
+
+def _scarcest(rooms: list[Room], group: Group) -> str:
+    """What is short on the nodes that have the group's first need: GPUs, if it takes any."""
+    (first, first_amount), *_ = needs = list(demand(group).items())
+    supplies = [s for s in (room.supply(group) for room in rooms) if s[first] >= first_amount]
+    return min(needs, key=lambda need: sum(s[need[0]] // need[1] for s in supplies))[0]
+
+
+def _amount(group: Group, resource: str, amount: int) -> str:
+    if resource == "memory":
+        return f"{format_size(amount)} of memory" + (f" ({amount} MiB)" if amount % 1024 else "")
+    if resource == "GPUs":
+        model = f"{group.gpu_model} " if group.gpu_model else ""
+        if group.gpu_milli < WHOLE_GPU:
+            return f"{plural(amount, 'share')} of {whole_gpus(group.gpu_milli)} {model}GPU"
+        return plural(amount, f"{model}GPU")
+    return plural(amount, resource.removesuffix("s"))
+
+
+def _describe_chunk(group: Group) -> str:
+    return ", ".join(
+        format_size(amount) if resource == "memory" else _amount(group, resource, amount)
+        for resource, amount in demand(group).items()
+    )
+
+
+def _describe_group(group: Group) -> str:
+    chunk = _describe_chunk(group) + (f" on {group.host}" if group.host else "")
+    if group.count == 1:
+        return chunk
+    return f"{group.count} {'nodes of' if group.own_node else 'x'} ({chunk})"

@@ -1,0 +1,49 @@
+"""The folder of a personal cluster, and how a command finds its daemon."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from cosched.config.settings import DAEMON_SOCKET, GATEWAY_SOCKET
+
+
+class Home(NamedTuple):
+    path: Path
+
+    @classmethod
+    def find(cls) -> "Home":
+        if chosen := os.environ.get("COSCHED_HOME"):
+            return cls(Path(chosen).expanduser().absolute())
+        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        return cls(Path(state, "cosched").absolute())
+
+    @property
+    def socket(self) -> Path:
+        return self.path / "run" / "daemon.sock"
+
+    def config(self, service: str) -> Path:
+        """`service` is `daemon` or `agent-NODE`, here and below."""
+        return self.path / "etc" / f"{service}.toml"
+
+    def pid_file(self, service: str) -> Path:
+        return self.path / "run" / f"{service}.pid"
+
+    def log(self, service: str) -> Path:
+        return self.path / "log" / f"{service}.log"
+
+    def spool(self, service: str) -> Path:
+        return self.path / "spool" / service
+
+    def agents(self) -> list[str]:
+        return sorted(path.stem for path in (self.path / "etc").glob("agent-*.toml"))
+
+
+def find_socket() -> Path:
+    """COSCHED_HOME, then COSCHED_SOCKET, then a personal cluster that is up, then the site's."""
+    personal = Home.find().socket
+    if os.environ.get("COSCHED_HOME"):
+        return personal
+    if chosen := os.environ.get("COSCHED_SOCKET"):
+        return Path(chosen)
+    candidates = (personal, DAEMON_SOCKET, GATEWAY_SOCKET)
+    return next((path for path in candidates if os.path.exists(path)), personal)

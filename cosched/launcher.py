@@ -1,0 +1,49 @@
+"""Stands in for ssh under mpirun: `launcher [-x] HOST WORDS...` runs the words in the job on HOST.
+
+The call goes through this node's agent and the daemon to HOST's agent. It is safe to repeat, so
+a restart of any of the three only delays the answer. The command's output goes to the job's log.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+from cosched.client import Client
+from cosched.core.attempt import AttemptId
+from cosched.core.errors import BadInputError, CoschedError
+from cosched.net.calls import RunStep
+from cosched.net.views import StepState
+
+# What ssh exits with when the fault is its own.
+_LAUNCH_FAILED = 255
+
+
+def run(words: list[str]) -> int:
+    while words and words[0].startswith("-"):
+        words = words[1:]
+    if len(words) < 2:
+        raise BadInputError("usage: cosched-launch HOST COMMAND...")
+    try:
+        attempt = AttemptId.parse(f"{os.environ['COSCHED_JOB_ID']}.{os.environ['COSCHED_ATTEMPT']}")
+        client = Client(Path(os.environ["COSCHED_SOCKET"]))
+    except (KeyError, ValueError):
+        raise BadInputError("this works only inside a job, with its COSCHED_ variables") from None
+    command = os.fsencode(" ".join(words[1:]))
+    step = RunStep(attempt, words[0], os.urandom(16).hex(), command, dict(os.environb))
+    while True:
+        # An outage must never end a running MPI job, and the job's own end stops this process.
+        answer = client.persist(lambda: client.call(step, StepState), float("inf"))
+        if answer.exit_code is not None:
+            return answer.exit_code
+
+
+def main() -> int:
+    try:
+        return run(sys.argv[1:])
+    except CoschedError as error:
+        print(f"cosched-launch: {error}", file=sys.stderr)
+        return _LAUNCH_FAILED
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,127 @@
+"""What a command may ask the daemon. `views` has the answers."""
+
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from cosched.core.attempt import AttemptId
+from cosched.core.errors import BadInputError, CoschedError, DeniedError, UnreachableError
+from cosched.core.spec import Index, JobId, JobNumber, JobSpec
+from cosched.payload import Payload
+
+MAX_MESSAGE_BYTES = 16 << 20
+PAGE = 1000
+# A call that waits is answered within this time, if only with "not yet".
+PATIENCE_S = 20
+
+JobIds = Annotated[tuple[JobId, ...], Meta(max_length=PAGE)]
+Key = Annotated[str, Meta(min_length=1, max_length=64)]
+T = TypeVar("T")
+
+
+class _Call(Struct, frozen=True, tag=True):
+    pass
+
+
+class Submit(_Call, frozen=True):
+    # Made by the client, so that a retry finds the job instead of making another.
+    key: Key
+    spec: JobSpec
+    payload: Payload
+
+
+class Control(_Call, frozen=True):
+    verb: Literal["cancel", "hold", "release", "requeue"]
+    ids: JobIds
+
+
+class Maintain(_Call, frozen=True):
+    verb: Literal["drain", "resume", "remove"]
+    nodes: tuple[str, ...]
+    reason: Annotated[str, Meta(max_length=1000)] = ""
+
+
+class Ping(_Call, frozen=True):
+    pass
+
+
+class Status(_Call, frozen=True):
+    pass
+
+
+class ShowJobs(_Call, frozen=True):
+    ids: JobIds
+
+
+class ListJobs(_Call, frozen=True):
+    """The next page of jobs, by number."""
+
+    after: JobNumber = 0
+    ended_too: bool = False
+
+
+class ListTasks(_Call, frozen=True):
+    """The next page of an array's tasks."""
+
+    job: JobNumber
+    first: Index = 0
+
+
+class Why(_Call, frozen=True):
+    id: JobId
+
+
+class Wait(_Call, frozen=True):
+    """Answered with whether all have ended."""
+
+    ids: JobIds
+
+
+class RunStep(_Call, frozen=True):
+    """Run a shell command inside a job, on one of its nodes, once however often it is asked."""
+
+    attempt: AttemptId
+    host: str
+    key: Key
+    command: bytes
+    environment: dict[bytes, bytes]
+
+
+Change = Submit | Control | Maintain
+Query = Ping | Status | ShowJobs | ListJobs | ListTasks | Why
+Call = Change | Query | Wait | RunStep
+
+_ERRORS = {kind.__name__: kind for kind in (BadInputError, DeniedError, UnreachableError)}
+_CALLS = msgspec.msgpack.Decoder(Call)
+
+
+class Reply(Struct, frozen=True):
+    body: Raw = Raw(b"\xc0")
+    error: str | None = None
+    message: str = ""
+
+    @classmethod
+    def of(cls, value: object) -> "Reply":
+        return cls(Raw(msgspec.msgpack.encode(value)))
+
+    @classmethod
+    def failure(cls, error: CoschedError) -> "Reply":
+        return cls(error=type(error).__name__, message=str(error))
+
+    def unwrap(self, kind: type[T]) -> T:
+        if self.error is not None:
+            raise _ERRORS.get(self.error, CoschedError)(self.message)
+        return msgspec.msgpack.decode(self.body, type=kind)
+
+
+def decode(decoder: msgspec.msgpack.Decoder[T], data: bytes) -> T:
+    try:
+        return decoder.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise BadInputError(f"malformed message: {str(error)[:200]}") from None
+
+
+def decode_call(data: bytes) -> Call:
+    call: Call = decode(_CALLS, data)
+    return call

@@ -1,0 +1,80 @@
+"""CURVE keys. They are written in hexadecimal, since ZeroMQ's own Z85 is unsafe in a shell."""
+
+import os
+import re
+from pathlib import Path
+from typing import Literal, NamedTuple, get_args
+
+import zmq
+from zmq.utils import z85
+
+from cosched.core.errors import BadInputError, CoschedError
+from cosched.files import write_atomically
+
+Role = Literal["agent", "gateway"]
+
+
+class KeyPair(NamedTuple):
+    public: bytes
+    secret: bytes
+
+
+class Peer(NamedTuple):
+    name: str
+    role: Role
+
+
+def parse_key(text: str) -> bytes:
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", text.strip()):
+        raise BadInputError("a key is 64 hexadecimal digits; was all of it copied?")
+    return bytes.fromhex(text)
+
+
+def ensure_key(path: Path) -> KeyPair:
+    """An existing key is kept."""
+    if not path.exists():
+        _, secret = zmq.curve_keypair()
+        write_atomically(path, z85.decode(secret).hex() + "\n", mode=0o600)
+    return read_key(path)
+
+
+def load_key(path: Path) -> KeyPair:
+    """For a service: under systemd's `LoadCredential=`, the copy that systemd hands over."""
+    if credentials := os.environ.get("CREDENTIALS_DIRECTORY"):
+        handed_over = Path(credentials, path.name)
+        if handed_over.exists():
+            return read_key(handed_over)
+    return read_key(path)
+
+
+def read_key(path: Path) -> KeyPair:
+    try:
+        if path.stat().st_mode & 0o007:
+            raise CoschedError(f"the secret key {path} is open to all users; run chmod 600 on it")
+        secret = parse_key(path.read_text(errors="replace"))
+    except OSError as error:
+        raise CoschedError(f"cannot read the key {path}: {error.strerror}") from None
+    except BadInputError as error:
+        raise BadInputError(f"{path}: {error}") from None
+    public = z85.decode(zmq.curve_public(z85.encode(secret)))
+    return KeyPair(public, secret)
+
+
+def peer_file(folder: Path, peer: Peer) -> Path:
+    return folder / f"{peer.name}.{peer.role}"
+
+
+def read_peers(folder: Path) -> tuple[dict[bytes, Peer], list[str]]:
+    """The admitted peers by public key, from files named NAME.ROLE, and any problems."""
+    peers: dict[bytes, Peer] = {}
+    problems = []
+    for role in get_args(Role):
+        for path in sorted(folder.glob(f"*.{role}")):
+            try:
+                key = parse_key(path.read_text(errors="replace"))
+            except (OSError, BadInputError) as error:
+                problems.append(f"{path} is ignored: {error}")
+                continue
+            if peers.setdefault(key, Peer(path.stem, role)) != (path.stem, role):
+                problems.append(f"{path} is ignored: {peers[key].name} has the same key")
+    return peers, problems

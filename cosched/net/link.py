@@ -1,0 +1,118 @@
+"""Messages between the daemon and its agents and gateways, one to a ZeroMQ frame.
+
+Any of them may be lost or repeated. The sender is known by its key, never by what it says.
+"""
+
+from msgspec import Raw, Struct
+
+from cosched.core.attempt import AttemptId, Inventory, Share
+from cosched.core.hardware import Hardware
+from cosched.core.job import User
+from cosched.core.spec import JobSpec
+from cosched.net.calls import MAX_MESSAGE_BYTES, Reply, RunStep
+from cosched.net.views import Enforcement
+from cosched.usage import JobUsage, NodeUsage
+
+PROTOCOL = 1
+# A launch carries a whole submit, and the job's placement too.
+MAX_FRAME_BYTES = 2 * MAX_MESSAGE_BYTES
+REPORT_INTERVAL_S = 2.0
+
+
+class _Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Report(_Message, frozen=True):
+    """An agent's heartbeat, with its whole inventory."""
+
+    inventory: Inventory
+    usage: NodeUsage = NodeUsage()
+    job_usage: tuple[tuple[AttemptId, JobUsage], ...] = ()
+    # Why each of these GPUs cannot take jobs, by UUID.
+    gpu_faults: dict[str, str] = {}
+
+
+class Hello(_Message, frozen=True, kw_only=True):
+    protocol: int
+    name: str
+    # New each time the agent starts. It ignores orders that were meant for its predecessor.
+    session: str
+    pid: int
+    incarnation: str
+    # The daemon that the agent last served, if any.
+    cluster_id: str | None
+    epoch: int
+    hardware: Hardware
+    address: str
+    enforcement: Enforcement
+    report: Report
+
+
+class News(_Message, frozen=True):
+    """What has just changed, sent ahead of the next report."""
+
+    inventory: Inventory
+
+
+class Relay(_Message, frozen=True):
+    """A command's call, with the user that the kernel named on the relaying node."""
+
+    ticket: str
+    user: User
+    call: bytes
+
+
+class Answer(_Message, frozen=True):
+    """To a `Relay` or a `StepOrder`."""
+
+    ticket: str
+    reply: Reply
+
+
+class Welcome(_Message, frozen=True):
+    session: str
+    cluster_id: str
+    epoch: int
+
+
+class Identify(_Message, frozen=True):
+    """The daemon does not know this connection, and wants a `Hello`."""
+
+
+class Refused(_Message, frozen=True):
+    reason: str
+
+
+class LaunchOrder(_Message, frozen=True, kw_only=True):
+    session: str
+    attempt: AttemptId
+    owner: User
+    spec: JobSpec
+    payload: Raw
+    # Every node's share and address, the head's first.
+    shares: tuple[Share, ...]
+    addresses: tuple[str, ...]
+    grace_s: int
+
+
+class StopOrder(_Message, frozen=True):
+    session: str
+    attempt: AttemptId
+    reason: str
+
+
+class ForgetOrder(_Message, frozen=True):
+    session: str
+    attempt: AttemptId
+
+
+class StepOrder(_Message, frozen=True):
+    session: str
+    ticket: str
+    step: RunStep
+
+
+Upward = Hello | Report | News | Relay | Answer
+Order = LaunchOrder | StopOrder | ForgetOrder | StepOrder
+Downward = Welcome | Identify | Refused | Answer | Order

@@ -1,0 +1,51 @@
+"""Serves commands on a node without the daemon, by passing their calls over the uplink."""
+
+from pathlib import Path
+
+import zmq
+
+from cosched.core.errors import UnreachableError
+from cosched.net import link
+from cosched.net.calls import PATIENCE_S, Reply
+from cosched.net.local import LocalServer
+from cosched.net.tickets import Tickets
+from cosched.net.uplink import Uplink
+
+
+class Relay:
+    def __init__(self, path: Path, uplink: Uplink) -> None:
+        self._uplink = uplink
+        self._server = LocalServer(path)
+        silence = Reply.failure(UnreachableError("the daemon stopped answering"))
+        self._tickets = Tickets(PATIENCE_S + 5, silence)
+
+    def register(self, poller: zmq.Poller) -> None:
+        for source in (self._uplink.socket, self._uplink.monitor, self._server.fileno()):
+            poller.register(source, zmq.POLLIN)
+
+    def turn(self) -> tuple[bool, list[link.Downward]]:
+        """Relay both ways. Returns whether the link was just made, and the other messages."""
+        uplink = self._uplink
+        others: list[link.Downward] = []
+        changed = uplink.changed()
+        for message in uplink.receive():
+            if isinstance(message, link.Answer):
+                self._tickets.answer(message.ticket, message.reply)
+            else:
+                others.append(message)
+        if changed:
+            self._tickets.expire(everything=True)
+        for connection, call in self._server.receive():
+            ticket = self._tickets.issue(connection)
+            if not (uplink.connected and uplink.send(link.Relay(ticket, connection.user, call))):
+                problem = uplink.problem or "it is not keeping up"
+                error = UnreachableError(f"cannot reach the daemon: {problem}")
+                self._tickets.answer(ticket, Reply.failure(error))
+        return changed and uplink.connected, others
+
+    def tick(self) -> None:
+        self._tickets.expire()
+        self._uplink.retry()
+
+    def close(self) -> None:
+        self._server.close()

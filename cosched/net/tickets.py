@@ -1,0 +1,37 @@
+"""Calls that were passed on, and await an answer from another process."""
+
+import secrets
+import time
+from typing import Protocol
+
+from cosched.net.calls import Reply
+
+
+class Asker(Protocol):
+    def reply(self, reply: Reply) -> None: ...
+
+
+class Tickets:
+    """Each ticket is answered once: properly, or with `on_expiry`."""
+
+    def __init__(self, lifetime_s: float, on_expiry: Reply) -> None:
+        self._lifetime_s = lifetime_s
+        self._on_expiry = on_expiry
+        self._open: dict[str, tuple[float, Asker]] = {}
+
+    def issue(self, asker: Asker) -> str:
+        # Unguessable, so that only the peer that was asked can answer.
+        ticket = secrets.token_hex(12)
+        self._open[ticket] = (time.monotonic() + self._lifetime_s, asker)
+        return ticket
+
+    def answer(self, ticket: str, reply: Reply) -> None:
+        if entry := self._open.pop(ticket, None):
+            entry[1].reply(reply)
+
+    def expire(self, *, everything: bool = False) -> set[str]:
+        now = time.monotonic()
+        expired = {t for t, (deadline, _) in self._open.items() if everything or deadline <= now}
+        for ticket in expired:
+            self.answer(ticket, self._on_expiry)
+        return expired

@@ -1,0 +1,132 @@
+"""The daemon's answers. `--json` prints these, so a field is never renamed or removed."""
+
+from msgspec import Struct
+
+from cosched.core.attempt import Share
+from cosched.core.job import Caller, State
+from cosched.usage import JobUsage
+
+
+class Pong(Struct, frozen=True):
+    version: str
+    caller: Caller
+
+
+class Submitted(Struct, frozen=True):
+    id: str
+    warnings: tuple[str, ...]
+
+
+class StepState(Struct, frozen=True):
+    # None while the command runs.
+    exit_code: int | None = None
+
+
+class JobView(Struct, frozen=True, kw_only=True):
+    """A job, a whole array, or one task. Amounts are those asked for one task."""
+
+    id: str
+    name: str
+    user: str
+    state: State
+    reason: str = ""
+    exit_code: int | None = None
+    nodes: tuple[str, ...] = ()
+    ranks: int
+    cores: int
+    gpus: float | int
+    memory_mib: int | None
+    walltime_s: int | None
+    priority: int
+    queue: str | None
+    account: str | None
+    # Unix times.
+    submitted_at: float
+    started_at: float | None = None
+    ended_at: float | None = None
+    elapsed_s: float | None = None
+    attempts: int | None = None
+    # For a whole array, how many tasks are in each state.
+    tasks: dict[State, int] | None = None
+    allocation: tuple[Share, ...] = ()
+    # Measured, over all nodes: now for a running job, and in total for one that has ended.
+    usage: JobUsage | None = None
+    cpu_s: float | None = None
+    peak_memory_mib: int | None = None
+    # Whether the cluster has emulated nodes.
+    emulated: bool = False
+    # Only for the owner and administrators.
+    warnings: tuple[str, ...] = ()
+    workdir: bytes | None = None
+    stdout: bytes | None = None
+    stderr: bytes | None = None
+
+
+class Explanation(Struct, frozen=True):
+    job: JobView
+    lines: tuple[str, ...]
+
+
+class Enforcement(Struct, frozen=True):
+    """How a node holds jobs to their partition."""
+
+    cores: str  # "cpuset", or only "affinity"
+    memory: str  # "cgroup", or only "watchdog"
+    gpus: str  # "device rules", or only "environment"
+
+
+class GpuView(Struct, frozen=True, kw_only=True):
+    uuid: str
+    model: str
+    memory_mib: int | None
+    mig_parent: str | None
+    near_cores: tuple[int, ...]
+    allocated: float | int
+    utilisation_percent: float | None
+    memory_used_mib: int | None
+    power_w: float | None
+    fault: str | None
+
+
+class NodeJobView(Struct, frozen=True, kw_only=True):
+    id: str
+    name: str
+    user: str
+    kind: str  # "cpu" or "gpu"
+    core_ids: tuple[int, ...]
+    gpu_uuids: tuple[str, ...]
+    memory_mib: int
+    usage: JobUsage | None
+
+
+class NodeView(Struct, frozen=True, kw_only=True):
+    name: str
+    state: str
+    reason: str
+    emulated: bool
+    cores: int
+    cores_allocated: int
+    cores_used: float | None
+    gpus: int
+    gpus_allocated: float | int
+    memory_mib: int
+    memory_allocated_mib: int
+    memory_used_mib: int | None
+    physical_cores: int
+    numa_nodes: int
+    # A letter for each core, SMT siblings together: C for a CPU job, G for a GPU job, or a dot.
+    core_map: str
+    gpu_devices: tuple[GpuView, ...]
+    # Named devices: (allocated, installed) for each kind.
+    devices: dict[str, tuple[int, int]]
+    jobs: tuple[NodeJobView, ...]
+    enforcement: Enforcement | None
+    agent_pid: int | None
+
+
+class ClusterView(Struct, frozen=True):
+    nodes: tuple[NodeView, ...]
+    # Counts of jobs, where each task of an array is one.
+    running: int
+    pending: int
+    held: int

@@ -1,0 +1,122 @@
+"""A personal cluster's nodes, and the files that describe them."""
+
+import os
+import random
+import re
+import socket
+
+from cosched.config.reader import read_table
+from cosched.config.writer import write_table
+from cosched.core.errors import BadInputError, CoschedError
+from cosched.core.units import parse_size_mib
+from cosched.files import write_atomically
+from cosched.home import Home
+from cosched.net.keys import Peer, ensure_key, peer_file
+
+# Each node's `[emulate]` table, or None for this machine as it is.
+Nodes = dict[str, dict[str, int | str] | None]
+
+_EXAMPLE = "nodes=2,cores=8,gpus=2,mem=16G"
+_RANGES = {"nodes": (1, 512), "cores": (1, 4096), "gpus": (0, 64)}
+_MEMORY_PER_CORE_MIB = 2048
+# Below the ephemeral range, where an agent retrying a closed port could connect to itself.
+_PORTS = range(20_000, 32_000)
+_COMMENT = "Written by `cosched up`. A change takes effect after `cosched down` and `cosched up`."
+
+
+def parse_emulation(text: str) -> Nodes:
+    given: dict[str, int] = {}
+    for part in text.split(","):
+        key, equals, value = (piece.strip() for piece in part.partition("="))
+        if not equals or key not in (*_RANGES, "mem") or key in given:
+            raise BadInputError(f"--emulate: cannot use {part!r}; write it like {_EXAMPLE}")
+        low, high = _RANGES.get(key, (1, 0))
+        if key == "mem":
+            given[key] = parse_size_mib(value)
+            if not given[key]:
+                raise BadInputError("--emulate: mem must be more than 0")
+        elif re.fullmatch(r"[0-9]{1,9}", value) and low <= int(value) <= high:
+            given[key] = int(value)
+        else:
+            raise BadInputError(f"--emulate: {key} is {value!r}; it takes {low} to {high}")
+    cores = given.get("cores", len(os.sched_getaffinity(0)))
+    memory = f"{given.get('mem', cores * _MEMORY_PER_CORE_MIB)}M"
+    shape: dict[str, int | str] = {"cores": cores, "gpus": given.get("gpus", 0), "memory": memory}
+    return {f"node{i + 1}": shape | {"first_cpu": i * cores} for i in range(given.get("nodes", 1))}
+
+
+def make_folders(home: Home) -> None:
+    """The folders inside are private, so COSCHED_HOME itself may be any that is one's own."""
+    home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for name in ("etc", "etc/peers", "run", "log", "spool", "state"):
+        folder = home.path / name
+        folder.mkdir(mode=0o700, exist_ok=True)
+        status = folder.stat()
+        if status.st_uid != os.geteuid() or status.st_mode & 0o077:
+            raise CoschedError(f"{folder} is not private to you; choose another COSCHED_HOME")
+
+
+def configured_nodes(home: Home) -> Nodes:
+    return {
+        service.removeprefix("agent-"): read_table(home.config(service)).get("emulate")
+        for service in home.agents()
+    }
+
+
+def configure(home: Home, nodes: Nodes) -> None:
+    """Call while nothing runs. The daemon's own settings, which users may edit, are kept."""
+    etc = home.config("daemon").parent
+    daemon_key = ensure_key(etc / "daemon.key")
+    if not home.config("daemon").exists():
+        daemon = {
+            "listen": _free_address(),
+            "socket": "../run/daemon.sock",
+            "state_dir": "../state",
+            "personal": True,
+            "allow_root_jobs": os.geteuid() == 0,
+        }
+        write_table(home.config("daemon"), daemon, _COMMENT)
+    for service in home.agents():
+        home.config(service).unlink()
+    for index, (name, emulate) in enumerate(nodes.items()):
+        service = f"agent-{name}"
+        key = ensure_key(etc / f"{service}.key")
+        write_atomically(peer_file(etc / "peers", Peer(name, "agent")), key.public.hex() + "\n")
+        agent: dict[str, object] = {
+            "name": name,
+            "daemon": read_table(home.config("daemon"))["listen"],
+            "daemon_key": daemon_key.public.hex(),
+            "key_file": f"{service}.key",
+            "socket": f"../run/{service}.sock",
+            "spool_dir": f"../spool/{service}",
+            "allow_root_jobs": os.geteuid() == 0,
+        }
+        if emulate:
+            # Never 127.0.0.1, whose ranks mpirun would start beside itself, on the wrong node.
+            agent |= {"address": f"127.0.{index // 250}.{index % 250 + 2}", "emulate": emulate}
+        write_table(home.config(service), agent, _COMMENT)
+
+
+def move_to_free_port(home: Home) -> None:
+    address = _free_address()
+    for service in ("daemon", *home.agents()):
+        table = read_table(home.config(service))
+        table["listen" if service == "daemon" else "daemon"] = address
+        write_table(home.config(service), table, _COMMENT)
+
+
+def port_is_free(port: int) -> bool:
+    with socket.socket() as trial:
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            trial.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+    return True
+
+
+def _free_address() -> str:
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        if port_is_free(port):
+            return f"127.0.0.1:{port}"
+    raise CoschedError("found no free port on 127.0.0.1")

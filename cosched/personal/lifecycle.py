@@ -1,0 +1,131 @@
+"""Bringing a personal cluster up and down. Either can be repeated after being cut short."""
+
+import fcntl
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from cosched.client import Client
+from cosched.config.reader import read_settings
+from cosched.config.settings import DaemonSettings
+from cosched.core.errors import BadInputError, CoschedError, UnreachableError
+from cosched.core.spec import JobId
+from cosched.core.units import plural
+from cosched.home import Home
+from cosched.net.views import ClusterView
+from cosched.personal import layout
+from cosched.personal.services import Services
+
+_GOING_DOWN = "cosched down"
+_START_S = 60
+_POLL_S = 0.05
+
+
+def start(home: Home, nodes: layout.Nodes | None) -> None:
+    """With no `nodes`, those that it had."""
+    layout.make_folders(home)
+    with _turn(home):
+        services = Services(home)
+        was_up = _is_up(home, services)
+        if nodes is not None and nodes != layout.configured_nodes(home):
+            if was_up:
+                raise BadInputError(
+                    f"the cluster in {home.path} is up with other nodes; run `cosched down` first, "
+                    "or set another COSCHED_HOME"
+                )
+            layout.configure(home, nodes)
+        try:
+            view = _revive(home, services, home.agents())
+        except CoschedError:
+            if not was_up:
+                services.stop([*home.agents(), "daemon"])
+            raise
+        client = Client(home.socket)
+        client.maintain("remove", [node.name for node in view.nodes if node.agent_pid is None])
+        _resume(client)
+
+
+def stop(home: Home, *, force: bool) -> int | None:
+    """Returns how many jobs stay queued, or None if it was not up."""
+    if not home.config("daemon").exists():
+        return None
+    with _turn(home):
+        services = Services(home)
+        queued = 0 if _is_up(home, services) else None
+        if services.pid("daemon") or _has_attempts(home):
+            queued = _end_jobs(home, services, force)
+        services.stop(home.agents())
+        services.stop(["daemon"])
+        home.socket.unlink(missing_ok=True)
+        return queued
+
+
+def _end_jobs(home: Home, services: Services, force: bool) -> int:
+    """The nodes are drained first, or queued jobs would take the place of those that end."""
+    client = Client(home.socket)
+    view = _revive(home, services, [])
+    client.maintain("drain", [node.name for node in view.nodes if not node.reason], _GOING_DOWN)
+    if client.status().running:
+        _revive(home, services, home.agents())
+    running = {JobId.parse(job.id) for node in client.status().nodes for job in node.jobs}
+    if running and not force:
+        _resume(client)
+        raise CoschedError(
+            f"{plural(len(running), 'job')} still running; wait, or use --force to end them"
+        )
+    client.control("cancel", list(running))
+    client.wait(list(running))
+    deadline = time.monotonic() + 2
+    while _has_attempts(home) and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+    view = client.status()
+    return view.pending + view.held
+
+
+def _resume(client: Client) -> None:
+    client.maintain("resume", [n.name for n in client.status().nodes if n.reason == _GOING_DOWN])
+
+
+def _revive(home: Home, services: Services, agents: list[str]) -> ClusterView:
+    """Returns once the daemon answers and hears from each of these agents."""
+    settings = read_settings(home.config("daemon"), DaemonSettings)
+    if not services.pid("daemon") and not _port_comes_free(settings.listen.port):
+        services.stop(home.agents())
+        layout.move_to_free_port(home)
+    deadline = time.monotonic() + _START_S + len(agents)
+    missing = ["daemon"]
+    while time.monotonic() < deadline:
+        for service in ("daemon", *agents):
+            services.ensure(service)
+        with suppress(UnreachableError):
+            view = Client(home.socket).status()
+            heard = {f"agent-{node.name}": node.agent_pid for node in view.nodes}
+            missing = [a for a in agents if not heard.get(a) or heard[a] != services.pid(a)]
+            if not missing:
+                return view
+        time.sleep(_POLL_S)
+    raise CoschedError(f"the {missing[0]} does not answer; see {home.log(missing[0])}")
+
+
+def _port_comes_free(port: int) -> bool:
+    """A daemon that was just killed lets go of its lock a moment before its port."""
+    for _ in range(5):
+        if layout.port_is_free(port):
+            return True
+        time.sleep(_POLL_S)
+    return False
+
+
+def _is_up(home: Home, services: Services) -> bool:
+    return any(map(services.pid, ("daemon", *home.agents()))) or _has_attempts(home)
+
+
+def _has_attempts(home: Home) -> bool:
+    return any(any(home.spool(agent).glob("attempts/*")) for agent in home.agents())
+
+
+@contextmanager
+def _turn(home: Home) -> Iterator[None]:
+    with (home.path / "run" / "up.lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield

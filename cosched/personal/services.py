@@ -1,0 +1,76 @@
+"""A personal cluster's processes. One is alive exactly while it holds its pid file's lock."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from cosched.core.errors import CoschedError
+from cosched.files import pid_file_holder
+from cosched.home import Home
+
+_STOP_S = 15
+
+
+class Services:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._started: dict[str, subprocess.Popen[bytes]] = {}
+
+    def pid(self, service: str) -> int | None:
+        return pid_file_holder(self._home.pid_file(service))
+
+    def ensure(self, service: str) -> None:
+        """Start it if need be. Raises, with its last words, if it has exited since."""
+        home = self._home
+        if child := self._started.get(service):
+            if child.poll() is not None:
+                last_line = (
+                    home.log(service).read_text(errors="replace").strip().rpartition("\n")[2]
+                )
+                error = CoschedError(f"{last_line} (from {home.log(service)})")
+                error.exit_status = 2 if child.returncode == 2 else 1
+                raise error
+        elif self.pid(service) is None:
+            module = "cosched_daemon.main" if service == "daemon" else "cosched_agent.main"
+            command = [sys.executable, "-Pm", module, "--config", str(home.config(service))]
+            command += ["--pid-file", str(home.pid_file(service))]
+            with home.log(service).open("ab") as log:
+                self._started[service] = subprocess.Popen(
+                    command if service == "daemon" else _own_scope() + command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    cwd="/",
+                    start_new_session=True,
+                )
+
+    def stop(self, services: Iterable[str]) -> None:
+        services = list(services)
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            for pid in filter(None, map(self.pid, services)):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+                    os.kill(pid, signal.SIGCONT)
+            deadline = time.monotonic() + _STOP_S
+            while any(map(self.pid, services)) and time.monotonic() < deadline:
+                time.sleep(0.02)
+        for service in services:
+            self._home.pid_file(service).unlink(missing_ok=True)
+            if child := self._started.pop(service, None):
+                child.kill()
+                child.wait()
+
+
+def _own_scope() -> list[str]:
+    """On cgroup v2, an agent gets controllers only in a group that systemd delegates to it."""
+    unified = Path("/sys/fs/cgroup/cgroup.controllers").exists()
+    program = shutil.which("systemd-run") if Path("/run/systemd/system").is_dir() else None
+    if os.geteuid() == 0 and unified and program:
+        return [program, "--quiet", "--scope", "--collect", "--property=Delegate=yes"]
+    return []

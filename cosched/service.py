@@ -1,0 +1,101 @@
+"""What the daemon, the agent and the gateway share: arguments, logging, signals and systemd."""
+
+import argparse
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import zmq
+
+from cosched import __version__
+from cosched.config.settings import SYSTEM_FOLDER
+from cosched.core.errors import CoschedError
+from cosched.files import hold_pid_file
+
+TICK_S = 0.5
+_SYSLOG_LEVELS = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}
+
+
+def run_service(name: str, about: str, config_name: str, serve: Callable[[Path], None]) -> int:
+    parser = argparse.ArgumentParser(prog=name, description=about)
+    parser.add_argument(
+        "--config", type=Path, default=SYSTEM_FOLDER / config_name, help="default: %(default)s"
+    )
+    parser.add_argument("--pid-file", type=Path, help="lock this file and write the pid there")
+    parser.add_argument("--version", action="version", version=f"{name} {__version__}")
+    arguments = parser.parse_args()
+    handler = logging.StreamHandler()
+    handler.setFormatter(_LineFormatter())
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    try:
+        if arguments.pid_file:
+            hold_pid_file(arguments.pid_file, name)
+        serve(arguments.config)
+    except (CoschedError, OSError) as error:
+        print(f"{name}: {error}", file=sys.stderr)
+        return error.exit_status if isinstance(error, CoschedError) else 1
+    return 0
+
+
+def raise_descriptor_limit() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+class Loop:
+    """A poller that ticks, feeds systemd's watchdog, and ends on SIGTERM or SIGINT."""
+
+    def __init__(self) -> None:
+        self.poller = zmq.Poller()
+        self._stopping = False
+        self._next_tick = 0.0
+        self._notify_address = os.environ.pop("NOTIFY_SOCKET", None)
+        self._wakeup, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        self.poller.register(self._wakeup, zmq.POLLIN)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._stop)
+        signal.signal(signal.SIGHUP, lambda *_: None)
+
+    def run(self, turn: Callable[[], bool | None], tick: Callable[[], None]) -> None:
+        """A turn returns true to be called again without waiting."""
+        self._notify("READY=1")
+        while not self._stopping:
+            if time.monotonic() >= self._next_tick:
+                self._next_tick = time.monotonic() + TICK_S
+                self._notify("WATCHDOG=1")
+                with suppress(BlockingIOError):
+                    os.read(self._wakeup, 4096)
+                tick()
+            if not turn():
+                self.poller.poll(max(1, int((self._next_tick - time.monotonic()) * 1000) + 1))
+        self._notify("STOPPING=1")
+
+    def _stop(self, *_: object) -> None:
+        self._stopping = True
+
+    def _notify(self, message: str) -> None:
+        if address := self._notify_address:
+            address = "\0" + address[1:] if address.startswith("@") else address
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender, suppress(OSError):
+                sender.sendto(message.encode(), socket.MSG_DONTWAIT, address)
+
+
+class _LineFormatter(logging.Formatter):
+    """The journal adds its own time, and reads the level from a prefix."""
+
+    def __init__(self) -> None:
+        stream = os.fstat(sys.stderr.fileno())
+        self._journal = os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+        super().__init__(("" if self._journal else "%(asctime)s %(levelname)s ") + "%(message)s")
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = super().format(record)
+        return f"<{_SYSLOG_LEVELS.get(record.levelno, 3)}>{line}" if self._journal else line

@@ -1,0 +1,42 @@
+"""Who a caller is, and whether they are an administrator.
+
+The uid always comes from a kernel: this machine's, or that of the node whose key relayed the call.
+"""
+
+import os
+
+from cosched.config.settings import DaemonSettings
+from cosched.core.cluster import Cluster
+from cosched.core.errors import DeniedError
+from cosched.core.job import Caller, User
+from cosched.net.keys import Peer
+
+
+def local_caller(settings: DaemonSettings, user: User) -> Caller:
+    own = user.uid in (0, os.geteuid())
+    if settings.personal and not own:
+        raise DeniedError("this personal cluster serves only its own user")
+    return Caller(user, admin=own or user.name in settings.admins)
+
+
+def relayed_caller(settings: DaemonSettings, cluster: Cluster, peer: Peer, user: User) -> Caller:
+    if settings.personal and user.uid != os.geteuid():
+        raise DeniedError("this personal cluster serves only its own user")
+    if peer.role == "gateway":
+        return Caller(user, admin=user.name in settings.gateway_admins)
+    node = cluster.nodes.get(peer.name)
+    for attempt in node.shares if node else ():
+        owner = cluster.jobs[attempt.task.job].record.owner
+        if owner.uid == user.uid:
+            return Caller(owner, admin=settings.personal)
+    raise DeniedError(f"{peer.name} speaks only for users who have a job running there")
+
+
+def check_may_submit(settings: DaemonSettings, caller: Caller) -> None:
+    if settings.personal and caller.user.uid != os.geteuid():
+        raise DeniedError("this personal cluster runs jobs only for its own user")
+    if caller.user.uid == 0 and not settings.allow_root_jobs:
+        raise DeniedError(
+            "root may not run jobs; submit as another user, or set allow_root_jobs for the "
+            "daemon and the agents"
+        )

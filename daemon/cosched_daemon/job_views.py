@@ -1,0 +1,207 @@
+"""Jobs as commands see them. Good for one committed state."""
+
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+from cosched.core.cluster import Cluster
+from cosched.core.control import may_touch
+from cosched.core.errors import CoschedError
+from cosched.core.explain import Explainer, is_held
+from cosched.core.job import Caller, Job, JobRecord, State, Task, bit_of, set_bits
+from cosched.core.shortage import describe
+from cosched.core.spec import JobId, expand_path
+from cosched.net.calls import PAGE
+from cosched.net.views import Explanation, JobView
+from cosched.usage import JobUsage
+from cosched_daemon.sessions import Sessions
+from cosched_daemon.store import DamagedRecordError, Store
+
+
+def no_such_job(job_id: JobId) -> CoschedError:
+    return CoschedError(f"there is no job {job_id}")
+
+
+def waiting_counts(job: Job) -> tuple[int, int]:
+    """How many tasks are pending, and how many held."""
+    held = (job.waiting if job.record.held_by else job.waiting & job.held).bit_count()
+    return job.waiting.bit_count() - held, held
+
+
+class JobViews:
+    def __init__(
+        self, cluster: Cluster, store: Store, sessions: Sessions, caller: Caller, now: float
+    ) -> None:
+        self._cluster = cluster
+        self._store = store
+        self._sessions = sessions
+        self._caller = caller
+        self._now = now
+        self._explainer = Explainer(cluster)
+
+    def one(self, job_id: JobId) -> JobView:
+        record = self.record(job_id)
+        whole_array = record.spec.array and job_id.task is None
+        return self._array(record) if whole_array else self._task(record, job_id)
+
+    def page(self, after: int, ended_too: bool) -> list[JobView]:
+        views: list[JobView] = []
+        while not views and (
+            numbers := self._store.numbers_after(after, PAGE, ended_too=ended_too)
+        ):
+            for number in numbers:
+                with suppress(DamagedRecordError):
+                    views.append(self.one(JobId(number)))
+            after = numbers[-1]
+        return views
+
+    def task_page(self, number: int, first: int) -> list[JobView]:
+        record = self.record(JobId(number))
+        indices = record.spec.array.indices() if record.spec.array else 0
+        offsets = islice(set_bits(indices >> first), PAGE)
+        return [self._task(record, JobId(number, first + offset)) for offset in offsets]
+
+    def why(self, job_id: JobId) -> Explanation:
+        view = self.one(job_id)
+        job = self._cluster.jobs.get(job_id.job)
+        if job is None or not job.waiting & job.mask(job_id):
+            return Explanation(view, ())
+        _, sentence = self._explainer.waiting(job, job_id)
+        lines = [
+            f"{sentence[0].upper()}{sentence[1:]}.",
+            f"It asks for {describe(job.spec.request)}.",
+            *self._explainer.context(job),
+        ]
+        task = job.live.get(job_id)
+        if task and task.reason:
+            lines.append(f"It was {task.reason}.")
+        return Explanation(view, tuple(lines))
+
+    def record(self, job_id: JobId) -> JobRecord:
+        """Raises if there is no such job or task."""
+        job = self._cluster.jobs.get(job_id.job)
+        record = job.record if job else self._store.record(job_id.job)
+        if not record or (job_id.task is not None and job_id.task not in (record.spec.array or ())):
+            raise no_such_job(job_id)
+        if job is None and record.ended_at is None:
+            raise DamagedRecordError(f"job {job_id} was set aside, since its record is damaged")
+        return record
+
+    @cached_property
+    def _emulated(self) -> bool:
+        return any(node.record.hardware.emulated for node in self._cluster.nodes.values())
+
+    def _array(self, record: JobRecord) -> JobView:
+        job_id = JobId(record.number)
+        job = self._cluster.jobs.get(record.number)
+        counts = dict(record.tally)
+        nodes: set[str] = set()
+        if job:
+            counts[State.RUNNING] = job.running
+            counts[State.PENDING], counts[State.HELD] = waiting_counts(job)
+            nodes = nodes.union(*(task.occupied for task in job.live.values()))
+        tasks = {state: counts[state] for state in State if counts.get(state)}
+        # Whatever is still going on, else the first kind of failure.
+        telling = [State.RUNNING, *(state for state in State if state is not State.COMPLETED)]
+        state = next((state for state in telling if state in tasks), State.COMPLETED)
+        reason = record.drop_reason
+        if job and state is not State.RUNNING:
+            reason, _ = self._explainer.waiting(job, job_id)
+        return self._view(
+            record,
+            job_id,
+            record.started_at,
+            record.ended_at,
+            state=state,
+            reason=reason,
+            exit_code=None if job else record.exit_code,
+            nodes=tuple(sorted(nodes)),
+            tasks=tasks,
+        )
+
+    def _task(self, record: JobRecord, task_id: JobId) -> JobView:
+        job = self._cluster.jobs.get(record.number)
+        task = job.live.get(task_id) if job else None
+        if job and job.waiting & bit_of(task_id):
+            return self._view(
+                record,
+                task_id,
+                None,
+                None,
+                state=State.HELD if is_held(job, task_id) else State.PENDING,
+                reason=self._explainer.waiting(job, task_id)[0],
+                attempts=task.attempts if task else 0,
+            )
+        dropped = Task(
+            task_id, State.CANCELLED, reason=record.drop_reason, ended_at=record.ended_at
+        )
+        task = task or self._store.task(task_id) or dropped
+        measured = task.state.final and task.exit_code is not None
+        return self._view(
+            record,
+            task_id,
+            task.started_at,
+            task.ended_at,
+            state=task.state,
+            reason=task.reason if task.state.final else self._explainer.running(task),
+            exit_code=task.exit_code if task.state.final else None,
+            nodes=tuple(share.node for share in task.shares),
+            attempts=task.attempts,
+            allocation=task.shares,
+            usage=self._usage(task),
+            cpu_s=round(task.cpu_s, 3) if measured else None,
+            peak_memory_mib=task.peak_memory_mib if measured else None,
+        )
+
+    def _view(
+        self,
+        record: JobRecord,
+        job_id: JobId,
+        started_at: float | None,
+        ended_at: float | None,
+        **fields: Any,
+    ) -> JobView:
+        spec = record.spec
+        if may_touch(self._caller, record.owner.uid):
+            fields |= {"workdir": spec.workdir, "warnings": spec.warnings}
+            if "tasks" not in fields:
+                fields["stdout"] = expand_path(spec.stdout, job_id)
+                fields["stderr"] = expand_path(spec.stderr or spec.stdout, job_id)
+        if started_at is not None:
+            fields["elapsed_s"] = round(max(0.0, (ended_at or self._now) - started_at), 3)
+        return JobView(
+            id=str(job_id),
+            name=spec.name,
+            user=record.owner.name,
+            ranks=spec.request.ranks,
+            cores=spec.request.cores,
+            gpus=spec.request.gpus,
+            memory_mib=spec.request.memory_mib,
+            walltime_s=spec.walltime_s,
+            priority=spec.priority,
+            queue=spec.queue,
+            account=spec.account,
+            submitted_at=record.submitted_at,
+            started_at=started_at,
+            ended_at=ended_at,
+            emulated=self._emulated,
+            **fields,
+        )
+
+    def _usage(self, task: Task) -> JobUsage | None:
+        """A total is unknown if any node's part of it is."""
+        parts = []
+        for share in task.shares if task.state is State.RUNNING else ():
+            session = self._sessions.by_node.get(share.node)
+            usage = session.job_usage.get(task.attempt) if session else None
+            if usage is None:
+                return None
+            parts.append((usage, bool(share.gpu_milli)))
+        totals: dict[str, Any] = {}
+        for field in JobUsage.__struct_fields__:
+            values = [getattr(u, field) for u, gpus in parts if gpus or not field.startswith("gpu")]
+            if values and None not in values:
+                totals[field] = round(fmean(values) if "percent" in field else sum(values), 2)
+        return JobUsage(**totals) if parts else None

@@ -1,0 +1,151 @@
+"""The daemon's CURVE socket. Only keys in the peers folder get through ZAP.
+
+Each message is attributed by the key that sent it, which is looked up again every time, so
+deleting a peer's file also silences a connection that is already open.
+"""
+
+import logging
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from cosched.core.errors import BadInputError, CoschedError
+from cosched.net import link
+from cosched.net.calls import Reply, decode
+from cosched.net.keys import KeyPair, Peer, read_peers
+from cosched.net.uplink import tune
+
+log = logging.getLogger(__name__)
+
+_UPWARD = msgspec.msgpack.Decoder(link.Upward)
+_BATCH = 512
+_COMPLAINT_INTERVAL_S = 60
+
+
+class Sender(NamedTuple):
+    peer: Peer
+    route: bytes
+    # The connection's descriptor, which is all that ZeroMQ says about one that closes.
+    descriptor: int
+
+
+class Router:
+    def __init__(self, address: str, key: KeyPair, peers_dir: Path) -> None:
+        self._peers_dir = peers_dir
+        self._peers: dict[bytes, Peer] = {}
+        self._peers_version: int | None = None
+        self._complained_at: dict[str, float] = {}
+        self.reload_peers()
+        self._context = zmq.Context()
+        # Before the bind: CURVE without a ZAP handler admits anyone who knows the public key.
+        self._zap = self._context.socket(zmq.REP)
+        self._zap.bind("inproc://zeromq.zap.01")
+        self._socket = self._context.socket(zmq.ROUTER)
+        tune(self._socket)
+        self._socket.ipv6 = address.startswith("[")
+        self._socket.curve_server = True
+        self._socket.curve_secretkey = key.secret
+        self._socket.router_mandatory = True
+        self._socket.backlog = 4096
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        try:
+            self._socket.bind(f"tcp://{address}")
+        except zmq.ZMQError as error:
+            self.close()
+            raise CoschedError(
+                f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}; `listen` takes "
+                "one of this machine's IP addresses, or *, and a free port"
+            ) from None
+
+    def register(self, poller: zmq.Poller) -> None:
+        for socket in (self._zap, self._socket, self._monitor):
+            poller.register(socket, zmq.POLLIN)
+
+    def closed_connections(self) -> set[int]:
+        closed = set()
+        while self._monitor.poll(0):
+            closed.add(recv_monitor_message(self._monitor)["value"])
+        return closed
+
+    def receive(self) -> list[tuple[Sender, link.Upward]]:
+        self._authenticate()
+        messages = []
+        with suppress(zmq.Again):
+            for _ in range(_BATCH):
+                route, body, *_ = self._socket.recv_multipart(zmq.DONTWAIT, copy=False)
+                peer = self._peers.get(bytes.fromhex(str(body["User-Id"])))
+                if peer is None:
+                    self.complain("ignored a peer whose key has been removed")
+                    continue
+                try:
+                    sender = Sender(peer, route.bytes, int(body.get(zmq.SRCFD)))
+                    messages.append((sender, decode(_UPWARD, body.bytes)))
+                except BadInputError as error:
+                    self.complain(f"from {peer.name}: {error}")
+        return messages
+
+    def send(self, route: bytes, message: link.Downward) -> bool:
+        """False if the peer is gone or far behind."""
+        try:
+            self._socket.send_multipart((route, msgspec.msgpack.encode(message)), zmq.DONTWAIT)
+        except zmq.ZMQError as error:
+            if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
+                raise
+            return False
+        return True
+
+    def reload_peers(self) -> None:
+        """Cheap unless a file has been added to the folder, replaced or removed."""
+        try:
+            version = self._peers_dir.stat().st_mtime_ns
+        except OSError as error:
+            self.complain(f"cannot read {self._peers_dir}: {error.strerror}")
+            version = 0
+        if version != self._peers_version:
+            # A second change within the clock's resolution would leave the time as it is.
+            self._peers_version = version if abs(time.time_ns() - version) > 10**9 else None
+            self._peers, problems = read_peers(self._peers_dir)
+            for problem in problems:
+                self.complain(problem)
+
+    def complain(self, problem: str) -> None:
+        """Log a problem that a peer can repeat at will, but only now and then."""
+        now = time.monotonic()
+        if len(self._complained_at) > 10_000:
+            self._complained_at.clear()
+        if now >= self._complained_at.get(problem, -float("inf")) + _COMPLAINT_INTERVAL_S:
+            self._complained_at[problem] = now
+            log.warning("%s", problem)
+
+    def close(self) -> None:
+        self._context.destroy(linger=0)
+
+    def _authenticate(self) -> None:
+        with suppress(zmq.Again):
+            for _ in range(_BATCH):
+                request = self._zap.recv_multipart(zmq.DONTWAIT)
+                version, sequence, _, host, _, mechanism, *credentials = request
+                key = credentials[0] if mechanism == b"CURVE" else b""
+                self.reload_peers()
+                if key in self._peers:
+                    verdict = [b"200", b"OK", key.hex().encode()]
+                else:
+                    verdict = [b"400", b"unknown key", b""]
+                    self.complain(f"refused the unknown key {key.hex()} from {host.decode()}")
+                self._zap.send_multipart([version, sequence, *verdict, b""])
+
+
+class RemoteAsker(NamedTuple):
+    """A command on another node, behind its gateway or agent."""
+
+    router: Router
+    route: bytes
+    ticket: str
+
+    def reply(self, reply: Reply) -> None:
+        self.router.send(self.route, link.Answer(self.ticket, reply))
