@@ -34,10 +34,13 @@ def launch_variables(folder: Path, launcher: Path) -> dict[str, str]:
     """For MPICH (HYDRA), Open MPI 4 (OMPI) and Open MPI 5 (PRTE).
 
     Other schedulers' components are switched off, or PBS_ and SLURM_ variables would select them.
-    Open MPI's own binding is off too, since it would leave an affinity mask.
+    Open MPI's own binding is off too, since it would leave an affinity mask. Hydra must not
+    copy the head's environment over each rank's, or ranks would get the head's GPUs and TMPDIR;
+    the launcher carries the environment instead.
     """
     return {
         "HYDRA_RMK": "user",
+        "HYDRA_ENV": "none",
         "HYDRA_LAUNCHER": "rsh",
         "HYDRA_LAUNCHER_EXEC": str(launcher),
         "HYDRA_HOST_FILE": str(folder / _HYDRA_HOSTS),

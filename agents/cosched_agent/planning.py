@@ -40,7 +40,10 @@ class Planner:
         tmpdir = self._settings.tmp_dir / f"cosched-{task_id}-{secrets.token_hex(4)}"
         node_variables = self._node_variables(order, share, payload)
         node_variables |= {"TMPDIR": str(tmpdir), MARKER: partition}
-        slots = [(host, s.ranks) for host, s in zip(order.addresses, order.shares, strict=True)]
+        # No MPI takes an emulated node's address for its own machine, as it does a host name.
+        alone = len(order.shares) == 1 and self._machine.hardware.emulated
+        hosts = ["localhost"] if alone else order.addresses
+        slots = [(host, s.ranks) for host, s in zip(hosts, order.shares, strict=True)]
         files = mpi.host_files(slots)
         files[_NODEFILE] = "".join(f"{host}\n" * ranks for host, ranks in slots)
         if payload.dialect == "pbs":
