@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shlex
 from collections.abc import Mapping
 
 import msgspec
@@ -49,6 +50,13 @@ class Planner:
         if payload.dialect == "pbs":
             gpus = filter(None, node_variables["CUDA_VISIBLE_DEVICES"].split(","))
             files[_GPUFILE] = "".join(f"{share.node}-gpu{gpu}\n" for gpu in gpus)
+        launcher, links = self._spool.launcher, {}
+        if shlex.quote(str(launcher)) != str(launcher) or ":" in str(launcher):
+            # Launchers split this path at spaces and colons, and hand it to a shell unquoted.
+            launcher = tmpdir / f".{launcher.name}"
+            links[str(launcher)] = str(self._spool.launcher)
+        facts = _job_variables(order, payload)
+        facts |= mpi.launch_variables(self._spool.folder(order.attempt), launcher)
         warning = spec.warning_signal
         return Plan(
             claim=Claim(
@@ -67,9 +75,10 @@ class Planner:
             argv=[as_text(word) for word in payload.argv],
             shell=as_text(payload.shell) if payload.shell else None,
             login=payload.login,
-            environment=self._environment(order, share, payload, node_variables) if head else {},
+            environment=self._environment(order, payload, facts | node_variables) if head else {},
             node_variables=_as_texts(node_variables),
             files=_as_texts(files),
+            links=links,
             umask=payload.umask,
             workdir=as_text(spec.workdir),
             stdout=as_text(expand_path(spec.stdout, task_id)),
@@ -117,19 +126,17 @@ class Planner:
         return variables
 
     def _environment(
-        self, order: LaunchOrder, share: Share, payload: Payload, node_variables: dict[str, str]
+        self, order: LaunchOrder, payload: Payload, facts: dict[str, str]
     ) -> dict[str, str]:
         """The submitter's environment, over our defaults and under our facts."""
         submitted = {as_text(name): as_text(value) for name, value in payload.environment.items()}
-        defaults = {"OMP_NUM_THREADS": str(share.threads_per_rank)}
+        defaults = {"OMP_NUM_THREADS": facts[THREADS]}
         if self._machine.hardware.emulated:
             defaults |= mpi.LOOPBACK_VARIABLES
         if order.owner.uid == 0:
             defaults |= mpi.ROOT_VARIABLES
-        facts = _job_variables(order, payload)
-        facts |= mpi.launch_variables(self._spool.folder(order.attempt), self._spool.launcher)
-        facts[JOB_VARIABLES] = " ".join([*(defaults.keys() - submitted), *facts, *node_variables])
-        return defaults | submitted | _as_texts(facts)
+        ours = " ".join(sorted((defaults.keys() - submitted) | facts.keys()))
+        return defaults | submitted | _as_texts(facts) | {JOB_VARIABLES: ours}
 
 
 def _job_variables(order: LaunchOrder, payload: Payload) -> dict[str, str]:

@@ -21,6 +21,7 @@ from cosched.core.errors import CoschedError
 from cosched.core.units import plural
 from cosched.finding import Finding
 from cosched.home import Home
+from cosched.net.framing import is_served
 from cosched.net.keys import KeyPair, read_key, read_peers
 from cosched.net.uplink import Uplink
 
@@ -87,7 +88,7 @@ def _service(path: Path, sockets: list[Path]) -> Iterator[Finding]:
     yield Finding("ok", "config", str(path))
     if not isinstance(settings, AgentSettings):
         sockets.append(settings.socket)
-    elif not settings.socket.is_socket():
+    elif not is_served(settings.socket):
         yield Finding("FAIL", "agent", f"not running: nothing serves {settings.socket}")
     if settings.key_file.exists() and not os.access(settings.key_file, os.R_OK):
         yield Finding("warn", "keys", f"not checked: only root can read {settings.key_file}")

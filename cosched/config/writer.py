@@ -20,7 +20,7 @@ def shipped(folder: str) -> Path:
 
 
 def write_table(path: Path, table: Mapping[str, object], comment: str) -> None:
-    _write(path, f"# {comment}\n{toml.dumps(table)}", table)
+    _write(path, f"# {comment}\n{_dump(table)}", table)
 
 
 def write_example(path: Path, values: Mapping[str, object]) -> None:
@@ -29,8 +29,15 @@ def write_example(path: Path, values: Mapping[str, object]) -> None:
     for key, value in values.items():
         line = re.search(rf"^#? ?{key} = .*\n", text, re.MULTILINE)
         assert line, f"the example lacks {key}"
-        text = text[: line.start()] + toml.dumps({key: value}) + text[line.end() :]
+        text = text[: line.start()] + _dump({key: value}) + text[line.end() :]
     _write(path, text, values)
+
+
+def _dump(table: Mapping[str, object]) -> str:
+    try:
+        return toml.dumps(table)
+    except IndexError:
+        return ""  # Some control characters crash it. Reading back then names the value.
 
 
 def _write(path: Path, text: str, values: Mapping[str, object]) -> None:

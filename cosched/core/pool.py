@@ -1,5 +1,6 @@
 """Rooms, indexed by bitsets so that placement looks only at nodes that might do."""
 
+import re
 from collections.abc import Iterator
 
 from cosched.core.job import set_bits
@@ -7,15 +8,27 @@ from cosched.core.request import Group
 from cosched.core.room import Room
 
 
+def natural_order(name: str) -> str:
+    """A sort key that puts n2 before n10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name)
+
+
 class Pool:
     def __init__(self) -> None:
         self.rooms: dict[str, Room] = {}
-        # A node keeps its bit for good.
-        self._positions: dict[str, int] = {}
-        self._names: list[str] = []
+        self._number([])
+
+    def _number(self, names: list[str]) -> None:
+        """Bits follow the names' order, so a tie does not depend on which node connected first."""
+        self._names = sorted(names, key=natural_order)
+        self._in_order = True
+        self._positions = {name: position for position, name in enumerate(self._names)}
         self._by_free_cores: dict[int, int] = {}
         self._with_gpus = 0
         self._with_free_gpus = 0
+        rooms, self.rooms = self.rooms, {}
+        for name in filter(rooms.__contains__, self._names):
+            self.put(rooms[name])
 
     def put(self, room: Room) -> None:
         """Add or replace a node's room. The pool's rooms must not be changed in place."""
@@ -23,6 +36,7 @@ class Pool:
         if room.node not in self._positions:
             self._positions[room.node] = len(self._names)
             self._names.append(room.node)
+            self._in_order = False
         bit = 1 << self._positions[room.node]
         self.rooms[room.node] = room
         self._by_free_cores[len(room.cores)] = self._by_free_cores.get(len(room.cores), 0) | bit
@@ -47,6 +61,8 @@ class Pool:
         if group.host is not None:
             yield from [self.rooms[group.host]] if group.host in self.rooms else []
             return
+        if not self._in_order:
+            self._number(self._names)
         rising = sorted(free for free in self._by_free_cores if free >= group.cores)
         falling = rising[::-1]
         order = rising if tightest_first else falling

@@ -1,6 +1,7 @@
 """The Unix socket's wire format: a four-byte length, then that much MessagePack."""
 
 import os
+import socket
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,3 +29,14 @@ def socket_address(path: Path) -> Iterator[str]:
         yield f"/proc/self/fd/{folder}/{path.name}"
     finally:
         os.close(folder)
+
+
+def is_served(path: Path) -> bool:
+    """The file alone proves nothing, since a killed process leaves it behind."""
+    try:
+        with socket.socket(socket.AF_UNIX) as trial, socket_address(path) as address:
+            trial.setblocking(False)
+            trial.connect(address)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return True

@@ -16,7 +16,7 @@ from pathlib import Path
 from cosched.core.errors import BadInputError, CoschedError
 from cosched.core.job import User
 from cosched.net.calls import MAX_MESSAGE_BYTES, Reply
-from cosched.net.framing import HEADER, frame, socket_address
+from cosched.net.framing import HEADER, frame, is_served, socket_address
 
 _CREDENTIALS = struct.Struct("iII")
 _ACCEPTS_PER_TURN = 64
@@ -90,11 +90,11 @@ class LocalServer:
         self._listener = socket.socket(socket.AF_UNIX)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
+            if is_served(path):
+                raise CoschedError(f"another process already serves {path}")
+            if path.is_socket():
+                path.unlink()
             with socket_address(path) as address:
-                if self._listener.connect_ex(address) == 0:
-                    raise CoschedError(f"another process already serves {path}")
-                if path.is_socket():
-                    path.unlink()
                 self._listener.bind(address)
             # Anyone may connect; the folder's mode is what makes a personal cluster private.
             path.chmod(0o666)

@@ -69,7 +69,7 @@ def configure(home: Home, nodes: Nodes) -> None:
     daemon_key = ensure_key(etc / "daemon.key")
     if not home.config("daemon").exists():
         daemon = {
-            "listen": _free_address(),
+            "listen": free_address(),
             "socket": "../run/daemon.sock",
             "state_dir": "../state",
             "personal": True,
@@ -98,7 +98,7 @@ def configure(home: Home, nodes: Nodes) -> None:
 
 
 def move_to_free_port(home: Home) -> None:
-    address = _free_address()
+    address = free_address()
     for service in ("daemon", *home.agents()):
         table = read_table(home.config(service))
         table["listen" if service == "daemon" else "daemon"] = address
@@ -115,7 +115,7 @@ def port_is_free(port: int) -> bool:
     return True
 
 
-def _free_address() -> str:
+def free_address() -> str:
     for port in random.SystemRandom().sample(_PORTS, 100):
         if port_is_free(port):
             return f"127.0.0.1:{port}"

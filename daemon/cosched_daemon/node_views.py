@@ -1,10 +1,10 @@
 """Occupancy as `cosched status` sees it: what is allocated, beside what is measured."""
 
-import re
 from collections import Counter
 
 from cosched.core.cluster import Cluster
 from cosched.core.node import Node
+from cosched.core.pool import natural_order
 from cosched.core.request import whole_gpus
 from cosched.net.views import ClusterView, GpuView, NodeJobView, NodeView
 from cosched.usage import GpuUsage, NodeUsage
@@ -17,17 +17,12 @@ def cluster_view(cluster: Cluster, sessions: Sessions) -> ClusterView:
     return ClusterView(
         nodes=tuple(
             _node_view(cluster, cluster.nodes[name], sessions.by_node.get(name))
-            for name in sorted(cluster.nodes, key=_natural_order)
+            for name in sorted(cluster.nodes, key=natural_order)
         ),
         running=sum(job.running for job in cluster.jobs.values()),
         pending=sum(pending for pending, _ in counts),
         held=sum(held for _, held in counts),
     )
-
-
-def _natural_order(name: str) -> str:
-    """So that n2 comes before n10."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
 def _node_view(cluster: Cluster, node: Node, session: Session | None) -> NodeView:

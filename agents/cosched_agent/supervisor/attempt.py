@@ -71,6 +71,8 @@ class Attempt:
             if plan["script"] is not None:
                 self._owner.give(self._write(SCRIPT, plan["script"], 0o500))
             os.mkdir(plan["claim"]["tmpdir"], 0o700)
+            for path, target in plan["links"].items():
+                os.symlink(target, path)
             self._owner.give(plan["claim"]["tmpdir"])
             self._partition.create(plan["limits"])
             if plan["head"]:

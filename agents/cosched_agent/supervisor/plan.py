@@ -54,6 +54,8 @@ class Plan(TypedDict):
     node_variables: dict[str, str]
     # Written into the attempt's folder, for the job to read.
     files: dict[str, str]
+    # Symbolic links to make in TMPDIR: each one's path, and its target.
+    links: dict[str, str]
     umask: int
     workdir: str
     stdout: str

@@ -54,7 +54,7 @@ def main_command(plan: Plan, owner: Owner, folder: str) -> Command:
     defaults = {"HOME": owner.home, "USER": owner.name, "LOGNAME": owner.name, "SHELL": owner.shell}
     environment = {name.encode(): os.fsencode(value) for name, value in defaults.items()}
     environment[b"PATH"] = _DEFAULT_PATH
-    environment |= _encode(plan["environment"] | plan["node_variables"])
+    environment |= _encode(plan["environment"])
     return Command(argv, environment, main=True)
 
 
