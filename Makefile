@@ -1,7 +1,7 @@
 # Each target installs what it needs, into this folder. None needs root.
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu test-vm lint bench clean
+.PHONY: demo test test-gpu test-vm lint clean
 
 demo: .venv/.demo
 	$(BIN)/cosched demo
@@ -21,9 +21,6 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-
-bench: .venv/.demo
-	$(BIN)/python benchmarks/overhead.py $(ARGS)
 
 clean:
 	rm -rf .venv .venv-openmpi build dist

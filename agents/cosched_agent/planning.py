@@ -21,6 +21,7 @@ from cosched_agent.supervisor.plan import MARKER, THREADS, Claim, Limits, Parent
 
 _NODEFILE = "nodefile"
 _GPUFILE = "gpufile"
+_LOOPBACK = "127."
 
 
 class Planner:
@@ -42,7 +43,7 @@ class Planner:
         node_variables = self._node_variables(order, share, payload)
         node_variables |= {"TMPDIR": str(tmpdir), MARKER: partition}
         # No MPI takes an emulated node's address for its own machine, as it does a host name.
-        alone = len(order.shares) == 1 and self._machine.hardware.emulated
+        alone = len(order.shares) == 1 and order.addresses[0].startswith(_LOOPBACK)
         hosts = ["localhost"] if alone else order.addresses
         slots = [(host, s.ranks) for host, s in zip(hosts, order.shares, strict=True)]
         files = mpi.host_files(slots)
@@ -131,7 +132,7 @@ class Planner:
         """The submitter's environment, over our defaults and under our facts."""
         submitted = {as_text(name): as_text(value) for name, value in payload.environment.items()}
         defaults = {"OMP_NUM_THREADS": facts[THREADS]}
-        if self._machine.hardware.emulated:
+        if order.addresses[0].startswith(_LOOPBACK):
             defaults |= mpi.LOOPBACK_VARIABLES
         if order.owner.uid == 0:
             defaults |= mpi.ROOT_VARIABLES

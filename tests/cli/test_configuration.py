@@ -68,7 +68,10 @@ def test_a_mistake_is_refused_with_file_line_and_remedy(tmp_path, content, messa
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (AGENT + DEVICE + DEVICE.replace("path", "paht"), "line 9: unknown key 'paht' in [devices]"),
+        (
+            AGENT + DEVICE + DEVICE.replace("path", "paht"),
+            "line 9: unknown key 'paht' in [devices]",
+        ),
         (AGENT + DEVICE + '[[devices]]\nkind = "x"', "line 7: the key path is missing"),
         (AGENT + 'reserved_cores = "3-1"', "line 4: reserved_cores: the CPU range 3-1 runs back"),
         (AGENT.replace("abab", "", 1), "line 3: daemon_key: a key is 64 hexadecimal digits"),

@@ -43,9 +43,13 @@ def test_a_job_that_does_not_fit_blocks_no_smaller_one(model):
 
 
 def test_missing_memory_becomes_a_default_for_each_core(model):
-    assert model.job(model.submit(request(cores=2, memory_mib=None))).spec.request.memory_mib == 4096
+    assert (
+        model.job(model.submit(request(cores=2, memory_mib=None))).spec.request.memory_mib == 4096
+    )
     model.connect("small", hardware(cores=4, memory_mib=2000))
-    assert model.job(model.submit(request(cores=2, memory_mib=None))).spec.request.memory_mib == 1000
+    assert (
+        model.job(model.submit(request(cores=2, memory_mib=None))).spec.request.memory_mib == 1000
+    )
 
 
 def test_a_refused_job_takes_no_id(model):

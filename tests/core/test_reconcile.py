@@ -83,7 +83,10 @@ def test_a_rank_that_ran_out_of_memory_explains_mpiruns_failure(model):
 def test_a_silent_node_keeps_its_job_and_gets_no_more(model):
     job = model.submit(request(host="a"), requeue=True)
     reconcile.node_disconnected(model.cluster, model.cluster.nodes["a"])
-    assert (model.state(job), model.state(model.submit(request(host="a")))) == ("running", "pending")
+    assert (model.state(job), model.state(model.submit(request(host="a")))) == (
+        "running",
+        "pending",
+    )
 
 
 @pytest.mark.parametrize(("requeue", "state", "attempts"), [(0, "lost", 1), (1, "running", 2)])
@@ -134,6 +137,9 @@ def test_a_process_that_cannot_be_killed_drains_its_node(model):
 def test_a_faulty_gpu_is_withheld_until_it_recovers(model):
     model.report("a", gpu_faults={"gpu0": "lost"})
     first, second = (model.submit(request(host="a", gpus=1)) for _ in range(2))
-    assert (model.task(first).shares[0].gpu_milli, model.state(second)) == ({"gpu1": 1000}, "pending")
+    assert (model.task(first).shares[0].gpu_milli, model.state(second)) == (
+        {"gpu1": 1000},
+        "pending",
+    )
     model.report("a")
     assert model.state(second) == "running"

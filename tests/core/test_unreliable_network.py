@@ -53,12 +53,16 @@ class World:
         self.in_flight.append((name, self.ledgers[name].inventory(0)))
 
     def end_a_process(self):
-        able = [key for key, (_, head) in self.processes.items() if head or key in self.told_to_stop]
+        able = [
+            key for key, (_, head) in self.processes.items() if head or key in self.told_to_stop
+        ]
         if able:
             node, attempt = key = self.rng.choice(able)
             del self.processes[key]
             cause = self.rng.choice(["exited"] * 8 + ["lost"])
-            ending = Ending("stopped" if key in self.told_to_stop else cause, self.rng.randint(0, 1))
+            ending = Ending(
+                "stopped" if key in self.told_to_stop else cause, self.rng.randint(0, 1)
+            )
             self.ledgers[node].ended(attempt, ending, 0)
             self.in_flight.append((node, self.ledgers[node].inventory(0)))
 

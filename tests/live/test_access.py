@@ -55,7 +55,11 @@ def test_a_job_runs_as_its_owner_and_another_user_cannot_touch_it(site):
     site.open("go")
     site.run("wait", job)
     ada = pwd.getpwnam(ADA)
-    assert site.log(job, user=ADA).split() == [f"{ada.pw_uid}", f"{ada.pw_gid}", f"{ada.pw_uid}:700"]
+    assert site.log(job, user=ADA).split() == [
+        f"{ada.pw_uid}",
+        f"{ada.pw_gid}",
+        f"{ada.pw_uid}:700",
+    ]
     assert os.stat(site.job(job)["stdout"]).st_uid == ada.pw_uid
 
     job, _ = site.running(until("never"), user=ADA)
@@ -179,7 +183,9 @@ def test_a_step_takes_the_owner_a_live_attempt_and_a_node_of_the_job(site):
     client = Client(site.root / "head/daemon.sock")
 
     def step(attempt=1, host="n1"):
-        return calls.RunStep(AttemptId(JobId(int(job)), attempt), host, "key", b"echo >> steps; exit 3", {})
+        return calls.RunStep(
+            AttemptId(JobId(int(job)), attempt), host, "key", b"echo >> steps; exit 3", {}
+        )
 
     assert [client.call(step(), StepState).exit_code for _ in range(2)] == [3, 3]
     assert site.read("steps") == "\n"
@@ -205,7 +211,12 @@ def test_malformed_calls_are_refused_and_others_are_still_served(cluster):
         oversized.connect(str(path))
         oversized.send(struct.pack("!I", 1 << 30))
         assert b"at most" in oversized.recv(1000)
-        for call in (7, {"type": "Nothing"}, {"type": "Why", "id": [-1]}, {"type": "Wait", "ids": 1}):
+        for call in (
+            7,
+            {"type": "Nothing"},
+            {"type": "Why", "id": [-1]},
+            {"type": "Wait", "ids": 1},
+        ):
             with pytest.raises(BadInputError, match="malformed"):
                 client.call(call, bool)
         assert cluster.output("echo served") == "served\n"
@@ -216,7 +227,9 @@ def test_init_and_join_keep_what_exists_and_keep_secrets_private(site):
     head = site.root / "head"
     assert site.run("init", "--dir", head).stdout.split()[1:] == site.join_command
     site.run("join", "elsewhere", site.join_command[2], "--dir", site.root / "n1", status=2)
-    assert tomllib.loads((site.root / "n1/agent.toml").read_text())["daemon"] == site.join_command[1]
+    assert (
+        tomllib.loads((site.root / "n1/agent.toml").read_text())["daemon"] == site.join_command[1]
+    )
     assert "--replace" in site.run("node", "add", "n1", "ab" * 32, "--dir", head, status=2).stderr
     site.run("node", "add", "../n1", "ab" * 32, "--dir", head, status=2)
     assert [path.stat().st_mode & 0o077 for path in site.root.glob("*/*.key")] == [0, 0]

@@ -87,7 +87,10 @@ def gpu_nodes(folder, minors):
     for minor in minors:
         os.mknod(folder / f"nvidia{minor}", stat.S_IFCHR | 0o666, os.makedev(195, minor))
     return f"""for d in {" ".join(f"nvidia{minor}" for minor in minors)}; do
-        case $( (LC_ALL=C cat $d) 2>&1) in *"not permitted"*) echo denied;; *"No such device"*) echo open;; esac
+        case $( (LC_ALL=C cat $d) 2>&1) in
+            *"not permitted"*) echo denied;;
+            *"No such device"*) echo open;;
+        esac
     done"""
 
 
@@ -114,9 +117,13 @@ def test_the_cgroup_v2_filter_denies_only_the_listed_devices():
     partition = Partition({"devices": (2, str(position.folder))}, f"cosched-test-{os.getpid()}")
     try:
         # /dev/zero, and a block device with /dev/urandom's numbers.
-        partition.create({"cpus": [], "memory_bytes": 0, "denied_devices": [("c", 1, 5), ("b", 1, 9)]})
+        partition.create(
+            {"cpus": [], "memory_bytes": 0, "denied_devices": [("c", 1, 5), ("b", 1, 9)]}
+        )
         script = "for d in zero urandom null; do head -c1 /dev/$d >/dev/null && echo $d; done"
-        result = subprocess.run(["sh", "-c", script], preexec_fn=partition.enter, capture_output=True)
+        result = subprocess.run(
+            ["sh", "-c", script], preexec_fn=partition.enter, capture_output=True
+        )
     finally:
         partition.remove()
     assert result.stdout.split() == [b"urandom", b"null"]
@@ -142,7 +149,11 @@ def test_gpu_use_is_reported_for_the_node_and_the_job_and_a_lost_gpu_is_withheld
     usage = personal.job(job)["usage"]
     assert (usage["gpu_memory_mib"], usage["gpu_power_w"]) == (700, 210)
     first, second = personal.nodes()[name]["gpu_devices"]
-    assert (first["uuid"], first["model"], first["memory_used_mib"]) == (gpu_uuid(0), "Standin A100", 900)
+    assert (first["uuid"], first["model"], first["memory_used_mib"]) == (
+        gpu_uuid(0),
+        "Standin A100",
+        900,
+    )
     assert second["utilisation_percent"] is None
     assert "210 W" in personal.run("status", name).stdout
 
@@ -160,4 +171,6 @@ def test_a_supervisor_imports_only_the_standard_library():
 before = set(sys.modules)
 import cosched_agent.supervisor.forker
 print(*{name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"""
-    assert subprocess.check_output([sys.executable, "-c", script], cwd=Path("/")) == b"cosched_agent\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], cwd=Path("/")) == b"cosched_agent\n"
+    )

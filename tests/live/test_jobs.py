@@ -17,8 +17,10 @@ def variables(text):
 
 def test_cpu_and_gpu_jobs_run_side_by_side_on_one_node(personal):
     personal.up("nodes=1,cores=4,gpus=2,mem=8G")
-    report = f"env > env.$COSCHED_JOB_ID.tmp; mv env.$COSCHED_JOB_ID.tmp env.$COSCHED_JOB_ID; {until('go')}"
-    jobs = [personal.submit(report, *o) for o in (["--cores", "2"], ["--gpus", "1"], ["--gpus", "1"])]
+    report = f"env > tmp.$$; mv tmp.$$ env.$COSCHED_JOB_ID; {until('go')}"
+    jobs = [
+        personal.submit(report, *o) for o in (["--cores", "2"], ["--gpus", "1"], ["--gpus", "1"])
+    ]
     seen = [variables(personal.read(f"env.{job}")) for job in jobs]
     assert [each["CUDA_VISIBLE_DEVICES"] for each in seen] == ["", "0", "1"]
     assert [each["OMP_NUM_THREADS"] for each in seen] == ["2", "1", "1"]
@@ -35,7 +37,9 @@ def test_cpu_and_gpu_jobs_run_side_by_side_on_one_node(personal):
 
 
 def test_wait_gives_the_jobs_own_exit_status(cluster):
-    result = cluster.run("submit", "--wait", "--", "sh", "-c", "echo out; echo err >&2; exit 7", status=7)
+    result = cluster.run(
+        "submit", "--wait", "--", "sh", "-c", "echo out; echo err >&2; exit 7", status=7
+    )
     job = cluster.job(result.stdout.strip())
     assert (job["state"], job["exit_code"], job["nodes"]) == ("failed", 7, ["node1"])
     assert cluster.log(job["id"]) == "out\nerr\n"
@@ -54,7 +58,11 @@ def test_the_environment_and_arguments_arrive_byte_for_byte(cluster):
 
 def test_a_job_inherits_no_descriptor_and_no_ignored_signal(cluster):
     seen = cluster.output("ls /proc/$$/fd; grep -E 'Sig(Ign|Blk)' /proc/self/status").split()
-    assert [word for word in seen if word.isdigit() and len(word) < 3 and int(word) < 10] == ["0", "1", "2"]
+    assert [word for word in seen if word.isdigit() and len(word) < 3 and int(word) < 10] == [
+        "0",
+        "1",
+        "2",
+    ]
     assert seen[-3::2] == ["0" * 16] * 2
 
 
@@ -93,7 +101,9 @@ def test_a_held_job_and_its_dependents_start_on_release(cluster):
 
 def test_walltime_warns_then_terminates_then_kills(cluster):
     cluster.configure("daemon", 'grace = "1s"')
-    script = "trap 'echo warned' USR1; trap 'echo terminated' TERM\nwhile :; do sleep 9 & wait; done"
+    script = (
+        "trap 'echo warned' USR1; trap 'echo terminated' TERM\nwhile :; do sleep 9 & wait; done"
+    )
     job = cluster.ended(cluster.submit(script, "--time", "4s", "--warn", "USR1@2s"))
     assert (job["state"], job["exit_code"]) == ("timeout", 137)
     warned, terminated, note = cluster.log(job["id"]).splitlines()
@@ -101,8 +111,8 @@ def test_walltime_warns_then_terminates_then_kills(cluster):
 
 
 def test_a_cancelled_job_gets_time_to_save_its_work(cluster):
-    script = f"trap 'echo > saving; {until('go')}; echo saved; exit' TERM\necho > ready; {until('never')}"
-    job = cluster.submit(script)
+    trap = f"trap 'echo > saving; {until('go')}; echo saved; exit' TERM"
+    job = cluster.submit(f"{trap}\necho > ready; {until('never')}")
     cluster.read("ready")
     cluster.run("cancel", job)
     cluster.read("saving")
@@ -120,7 +130,9 @@ def test_nothing_of_a_job_outlives_it(cluster):
 
 
 def test_a_requeued_job_runs_again_and_appends_to_its_log(cluster):
-    job, _ = cluster.running(f"echo attempt $COSCHED_ATTEMPT; echo > ran.$COSCHED_ATTEMPT; {until('go')}")
+    job, _ = cluster.running(
+        f"echo attempt $COSCHED_ATTEMPT; echo > ran.$COSCHED_ATTEMPT; {until('go')}"
+    )
     cluster.read("ran.1")
     cluster.run("requeue", job)
     cluster.read("ran.2")

@@ -24,7 +24,9 @@ def build(mpi, cluster):
     compiler, launcher = map(shutil.which, MPIS[mpi])
     if not (compiler and launcher and shutil.which("cc")):
         pytest.skip(f"needs {MPIS[mpi][1]} and a C compiler")
-    subprocess.run([compiler, TOP / "tests/support/mpi_world.c", "-o", cluster.work / "app"], check=True)
+    subprocess.run(
+        [compiler, TOP / "tests/support/mpi_world.c", "-o", cluster.work / "app"], check=True
+    )
     return f"export EXPORTED=yes; {launcher} ./app"
 
 
@@ -88,7 +90,16 @@ def hosts(open_folder):
         for step in steps:
             subprocess.run(["ip", *step.split()], check=True)
         yield {
-            name: ["nsenter", f"--net=/run/netns/{space}", "unshare", "-um", "sh", "-c", enter, name]
+            name: [
+                "nsenter",
+                f"--net=/run/netns/{space}",
+                "unshare",
+                "-um",
+                "sh",
+                "-c",
+                enter,
+                name,
+            ]
             for name, space in spaces.items()
         }
     finally:
@@ -103,5 +114,5 @@ def test_open_mpi_5_spans_two_hosts(hosts, site):
     for name, prefix in hosts.items():
         settings = 'allow_root_jobs = true\n[emulate]\ncores = 2\nmemory = "4G"'
         site.join(name, settings, prefix=prefix)
-    job = site.submit(script, "--nodes", "2", "--ranks", "4", "--time", "15s")
+    job = site.submit(script, "--nodes", "2", "--ranks", "4")
     assert_world(site, job, {"n1": "[]", "n2": "[]"})

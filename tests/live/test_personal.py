@@ -67,7 +67,9 @@ def test_a_bad_configuration_stops_up_with_file_and_line(cluster):
     cluster.assert_nothing_is_left()
 
 
-@pytest.mark.parametrize("shape", ["nodes=0", "cores=two", "gpu=1", "mem=16", "nodes=1,nodes=2", ""])
+@pytest.mark.parametrize(
+    "shape", ["nodes=0", "cores=two", "gpu=1", "mem=16", "nodes=1,nodes=2", ""]
+)
 def test_a_bad_shape_is_refused_before_anything_is_made(personal, shape):
     personal.run("up", "--emulate", shape, status=2)
     assert not personal.home.exists()
@@ -90,6 +92,11 @@ def test_the_demo_checks_its_answers_and_cleans_up(personal):
     # No GPU is visible, so that this is the same test on every machine.
     environment = {"TMPDIR": str(scratch), "CUDA_VISIBLE_DEVICES": ""}
     shown = personal.run("demo", "--seconds", "6", environment=environment).stdout
-    for expected in ("4 MPI ranks on node1, node2", "GPU is emulated", "3 jobs running", "All checks"):
+    for expected in (
+        "4 MPI ranks on node1, node2",
+        "GPU is emulated",
+        "3 jobs running",
+        "All checks",
+    ):
         assert expected in shown
     assert not list(scratch.iterdir())

@@ -136,7 +136,9 @@ class Commands:
         return {n["name"]: n for n in json.loads(self.run("status", "--json").stdout)["nodes"]}
 
     def node_becomes(self, name, state):
-        eventually(lambda: self.nodes().get(name, {}).get("state") == state, f"{name} being {state}")
+        eventually(
+            lambda: self.nodes().get(name, {}).get("state") == state, f"{name} being {state}"
+        )
 
     def open(self, name):
         (self.work / name).touch()

@@ -126,7 +126,9 @@ class Model:
             assert sum(sets) == job.indices
             assert sum(bits.bit_count() for bits in sets) == job.indices.bit_count()
             assert sum(job.record.tally.values()) == (job.succeeded | job.failed).bit_count()
-            assert job.running == len(running) <= (job.spec.array and job.spec.array.throttle or 1e9)
+            assert (
+                job.running == len(running) <= ((job.spec.array and job.spec.array.throttle) or 1e9)
+            )
             for task in running:
                 for share in task.shares:
                     if share.node in task.occupied:
@@ -137,5 +139,7 @@ class Model:
             cores = [core for share in shares for core in share.cores]
             assert len(cores) == len(set(cores))
             assert sum(share.memory_mib for share in shares) <= node.record.hardware.memory_mib
-            assert max(sum((Counter(s.gpu_milli) for s in shares), Counter()).values() or [0]) <= 1000
+            assert (
+                max(sum((Counter(s.gpu_milli) for s in shares), Counter()).values() or [0]) <= 1000
+            )
             assert cluster.free.rooms.get(name) == (node.room() if node.state == "up" else None)
