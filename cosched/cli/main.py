@@ -37,6 +37,9 @@ SECTIONS = {
         "down": Command("cosched.cli.personal", "stop it"),
         "demo": Command("cosched.demo.tour", "run MPI, threaded and GPU jobs side by side"),
     },
+    "Offline": {
+        "simulate": Command("cosched.cli.simulate", "replay a workload under each policy"),
+    },
     "Administration": {
         "init": Command("cosched.cli.deploy", "write the daemon's configuration and key"),
         "join": Command("cosched.cli.deploy", "write a node's configuration and key"),

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from cosched.core.attempt import Share
 from cosched.core.job import Caller, State
+from cosched.core.request import Request
 from cosched.usage import JobUsage
 
 
@@ -37,6 +38,8 @@ class JobView(Struct, frozen=True, kw_only=True):
     gpus: float | int
     memory_mib: int | None
     walltime_s: int | None
+    request: Request
+    no_freeze: bool
     priority: int
     queue: str | None
     account: str | None
@@ -45,6 +48,8 @@ class JobView(Struct, frozen=True, kw_only=True):
     started_at: float | None = None
     ended_at: float | None = None
     elapsed_s: float | None = None
+    # The part of `elapsed_s` that it was frozen for.
+    frozen_s: float = 0
     attempts: int | None = None
     # For a whole array, how many tasks are in each state.
     tasks: dict[State, int] | None = None

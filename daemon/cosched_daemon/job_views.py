@@ -180,6 +180,8 @@ class JobViews:
             gpus=spec.request.gpus,
             memory_mib=spec.request.memory_mib,
             walltime_s=spec.walltime_s,
+            request=spec.request,
+            no_freeze=spec.no_freeze,
             priority=spec.priority,
             queue=spec.queue,
             account=spec.account,

@@ -1,0 +1,1 @@
+"""Replays a workload through the same core that the daemon drives."""

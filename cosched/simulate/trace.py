@@ -1,0 +1,51 @@
+"""A workload to replay, and what became of it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cosched.core.hardware import Hardware
+from cosched.core.request import Request
+
+
+class TraceJob(NamedTuple):
+    id: str
+    user: str
+    submit_s: float
+    # More than 0. The scheduler never sees it.
+    runtime_s: float
+    # Not less than the runtime. None is no limit.
+    walltime_s: int | None
+    # Every group states its memory.
+    request: Request
+    no_freeze: bool = False
+    priority: int = 0
+
+
+@dataclass
+class Trace:
+    nodes: dict[str, Hardware]
+    # In order of submission.
+    jobs: list[TraceJob]
+    # What was left out or changed on the way in, as sentences.
+    notes: list[str] = field(default_factory=list)
+
+
+class Stretch(NamedTuple):
+    """A job's time on one node. A frozen stretch has no cores, and keeps its memory."""
+
+    job: str
+    node: str
+    start_s: float
+    end_s: float
+    cores: int
+    gpus: float
+    memory_mib: int
+
+
+@dataclass
+class Outcome:
+    stretches: list[Stretch]
+    # For each job that no nodes could ever hold, the reason.
+    unfit: dict[str, str]
+    # GPU time that was free while its node had no core or memory left for a GPU job.
+    stranded_gpu_s: float
