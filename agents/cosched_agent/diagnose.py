@@ -1,6 +1,8 @@
 """The node's half of `cosched check`, which runs this as a program and prints its findings."""
 
 import os
+import socket
+import struct
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -13,6 +15,7 @@ from cosched.config.settings import Address, AgentSettings, Name, PublicKey
 from cosched.core.errors import CoschedError
 from cosched.core.units import format_size, plural
 from cosched.finding import Finding
+from cosched.net.framing import socket_address
 from cosched_agent import nvml
 from cosched_agent.isolation import Isolation
 from cosched_agent.machine import Machine, discover
@@ -63,8 +66,13 @@ def _gpus(machine: Machine) -> Iterator[Finding]:
 
 
 def _cgroups(settings: AgentSettings) -> Iterator[Finding]:
+    """What counts is where the agent runs, which is seldom where this command does."""
+    pid, uid = _listener(settings.socket) or (None, os.geteuid())
+    if os.geteuid() not in (0, uid):
+        yield Finding("warn", "cgroups", "not checked: run this as the agent's user")
+        return
     try:
-        isolation = Isolation(settings.jobs_unit)
+        isolation = Isolation(settings.jobs_unit, pid)
     except CoschedError as error:
         yield Finding("FAIL", "cgroups", str(error))
         return
@@ -74,6 +82,20 @@ def _cgroups(settings: AgentSettings) -> Iterator[Finding]:
             yield Finding("ok", "cgroups", f"{what}: cgroup v{version}, beneath {folder}")
         else:
             yield Finding("warn", "cgroups", f"{what}: {fallback} ({isolation.obstacles[feature]})")
+
+
+def _listener(path: Path) -> tuple[int, int] | None:
+    """The pid and uid of the process that serves this socket, if one does."""
+    credentials = struct.Struct("iII")
+    try:
+        with socket.socket(socket.AF_UNIX) as stream, socket_address(path) as address:
+            stream.settimeout(5)
+            stream.connect(address)
+            peer = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
+    except OSError:
+        return None
+    pid, uid, _ = credentials.unpack(peer)
+    return pid, uid
 
 
 def main() -> None:

@@ -18,10 +18,11 @@ class Position(NamedTuple):
         return self.mount_point / self.group
 
 
-def own_positions(proc: Path = Path("/proc")) -> dict[str, Position]:
-    """By controller. A hierarchy in which this process's group is out of sight is left out."""
+def own_positions(proc: Path = Path("/proc"), pid: int | None = None) -> dict[str, Position]:
+    """This process's or `pid`'s, by controller. A group that is out of sight is left out."""
     own: dict[str, Path] = {}
-    for names, group in re.findall(r"^\d+:([^:]*):(.*)$", _read(proc / "self/cgroup"), re.M):
+    memberships = _read(proc / str(pid or "self") / "cgroup")
+    for names, group in re.findall(r"^\d+:([^:]*):(.*)$", memberships, re.M):
         own |= dict.fromkeys(names.split(","), Path(group))
     positions: dict[str, Position] = {}
     for root, mount_point, kind, options in re.findall(

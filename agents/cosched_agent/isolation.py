@@ -22,12 +22,13 @@ _CONTROLLERS = ("cpuset", "memory")
 
 
 class Isolation:
-    def __init__(self, jobs_unit: str | None) -> None:
+    def __init__(self, jobs_unit: str | None, agent_pid: int | None = None) -> None:
+        """With `agent_pid` it tries the groups of that running agent, and not its own."""
         self.parents: Parents = {}
         # Why each missing feature is missing.
         self.obstacles: dict[Feature, str] = {}
         self._shelters: list[Path] = []
-        folders = _own_groups()
+        folders = _own_groups(agent_pid)
         if jobs_unit:
             delegated = _unit_groups(jobs_unit)
             folders |= delegated
@@ -60,8 +61,8 @@ class Isolation:
             write(f"{folder}/cgroup.procs", pid)
 
 
-def _own_groups() -> dict[str, Path]:
-    folders = {name: position.folder for name, position in own_positions().items()}
+def _own_groups(pid: int | None) -> dict[str, Path]:
+    folders = {name: position.folder for name, position in own_positions(pid=pid).items()}
     return {name: f.parent if f.name == _LEAF else f for name, f in folders.items()}
 
 
