@@ -3,6 +3,7 @@
 import os
 import shlex
 import socket
+import stat
 import sys
 from pathlib import Path
 
@@ -25,6 +26,8 @@ from cosched.net.keys import Peer, Role, ensure_key, parse_key, peer_file, read_
 
 _UNITS_FOLDER = Path("/etc/systemd/system")
 _SHIPPED_BIN = "/opt/cosched/bin"
+# By ProtectHome= and by the PrivateTmp= that DynamicUser= implies.
+_HIDDEN_BY_SANDBOX = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
 _UNITS = {
     "daemon": ["coschedd.service"],
     "agent": ["cosched-agent.service", "cosched-jobs.service"],
@@ -158,11 +161,23 @@ def _finish(service: str, config: Path, *, installed: bool) -> None:
     if not installed:
         say(f"start it with: {_PROGRAMS[service]} --config {shlex.quote(str(config))}")
         return
+    _check_installation(sandboxed=service != "agent")
     _UNITS_FOLDER.mkdir(parents=True, exist_ok=True)
     for unit in _UNITS[service]:
         text = (shipped("systemd") / unit).read_text(encoding="utf-8")
         write_atomically(_UNITS_FOLDER / unit, text.replace(_SHIPPED_BIN, _bin_folder()))
     say(f"start it with: systemctl enable --now {_UNITS[service][0].removesuffix('.service')}")
+
+
+def _check_installation(*, sandboxed: bool) -> None:
+    """Otherwise the unit, or a job's mpirun, fails later with only "No such file or directory"."""
+    advice = "install cosched in /opt/cosched, with umask 022 and a Python that all users can run"
+    for path in (Path(sys.prefix), Path(sys.executable), Path(__file__)):
+        for part in (path.resolve(), *path.resolve().parents):
+            if sandboxed and str(part) in _HIDDEN_BY_SANDBOX:
+                raise CoschedError(f"the unit's sandbox hides {part}, and so {path}; {advice}")
+            if not part.stat().st_mode & (stat.S_IXOTH if part.is_dir() else stat.S_IROTH):
+                raise CoschedError(f"{part} is closed to other users; {advice}")
 
 
 def _bin_folder() -> str:
