@@ -1,0 +1,50 @@
+"""Runs inside the guest, as root. To add a check, add a `check_` function to one of the modules.
+
+Checks run in the order written. Each may assume an idle, working cluster, and must leave one.
+"""
+
+import syslog
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+import installation
+import partitions
+import personal
+import units
+from jobs import Job
+from shell import run
+
+
+def passes(check: Callable[[], None]) -> bool:
+    title = check.__name__.removeprefix("check_").replace("_", " ")
+    syslog.syslog(f"checking that {title}")
+    try:
+        try:
+            check()
+        finally:
+            Job.dismiss_all()
+    except Exception:
+        details = "".join(f"\n      {line}" for line in traceback.format_exc().splitlines())
+        print(f"FAIL  {title}{details}")
+        return False
+    print(f"ok    {title}")
+    return True
+
+
+def checks(*modules: object) -> list[Callable[[], None]]:
+    return [f for m in modules for name, f in vars(m).items() if name.startswith("check_")]
+
+
+def main() -> None:
+    chosen = Path("/mnt/chosen").read_text().split() or [""]
+    if all(map(passes, checks(installation))):
+        for check in checks(partitions, units, personal):
+            if any(word in check.__name__ for word in chosen):
+                passes(check)
+        print("end")
+    matches = "_TRANSPORT=stdout _TRANSPORT=syslog + _PID=1"
+    run(f"journalctl --output=short-monotonic {matches} >/dev/ttyS0")
+
+
+main()

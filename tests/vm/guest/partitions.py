@@ -1,0 +1,64 @@
+"""What the kernel holds a job to."""
+
+from pathlib import Path
+
+from jobs import Job
+from shell import CGROUP_VERSION, ENFORCED, expect, expect_in, node, run, show
+
+
+def check_cosched_check_passes_and_status_shows_full_enforcement() -> None:
+    report = run("cosched check")
+    assert all(line.startswith("ok") for line in report.splitlines()), report
+    expect_in("8 cores on 4 physical, 2 NUMA nodes", report)
+    expect(report.count(f"cgroup v{CGROUP_VERSION}"), 3)
+    expect_in("not checked: run this as", run("cosched check", "ada", status=None))
+    status = run("cosched status", "ada")
+    for word in ENFORCED.values():
+        expect_in(word, status)
+
+
+def check_jobs_run_as_their_owners_without_privilege() -> None:
+    ada, bob = Job(user="ada"), Job(user="bob")
+    for job, user in ((ada, "ada"), (bob, "bob")):
+        expect(job.ask("id"), run(f"id {user}"))
+        expect_in("0" * 16, job.ask("grep CapEff /proc/self/status"))
+        expect(job.ask("cat /proc/self/oom_score_adj"), "0")
+    expect_in("belongs to ada", run(f"cosched cancel {ada.id}", "bob", status=None))
+    expect((ada.finish(), bob.finish()), ("completed", "completed"))
+
+
+def check_jobs_get_disjoint_whole_cores_in_one_numa_node_and_cannot_leave() -> None:
+    taken: set[int] = set()
+    for size in (2, 4, 2):
+        cpus = Job(f"--cores {size}").reachable_cpus()
+        expect((len(cpus), cpus & taken), (size, set()))
+        taken |= cpus
+        folders = [Path(f"/sys/devices/system/cpu/cpu{cpu}") for cpu in cpus]
+        expect(len({link.name for folder in folders for link in folder.glob("node*")}), 1)
+        physical = {(folder / "topology/thread_siblings").read_text() for folder in folders}
+        expect(len(physical), size // 2)
+
+
+def check_a_job_over_its_memory_ends_and_harms_nothing_else() -> None:
+    agent = show("cosched-agent", "MainPID")
+    neighbour = Job(user="bob")
+    expect(Job().overrun_memory(), "out_of_memory")
+    expect(neighbour.finish(), "completed")
+    expect((node()["state"], show("cosched-agent", "MainPID")), ("up", agent))
+
+
+def check_a_job_opens_only_its_own_named_device() -> None:
+    owner, other = Job("--device fpga"), Job()
+    expect(owner.ask("head -c 3 /dev/full | wc -c"), "3")
+    assert other.is_denied("/dev/full")
+    assert not other.is_denied("/dev/zero")
+
+
+def check_a_job_opens_only_its_own_standin_gpu() -> None:
+    for options, denied in (
+        ("--gpus 1", [False, True]),
+        ("--gpus 1", [True, False]),
+        ("", [True, True]),
+    ):
+        job = Job(options)
+        expect([job.is_denied(f"/dev/nvidia{minor}") for minor in (0, 1)], denied)

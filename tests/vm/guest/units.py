@@ -1,0 +1,135 @@
+"""The services under systemd: their sandboxes, restarts and failures."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from jobs import Job
+from shell import (
+    ENFORCED,
+    await_node,
+    expect,
+    expect_in,
+    job_cgroups,
+    journal,
+    node,
+    run,
+    show,
+    until,
+)
+
+_CONFIGS = {"coschedd": "daemon", "cosched-agent": "agent", "cosched-gateway": "gateway"}
+_GATEWAY = "COSCHED_SOCKET=/run/cosched-gateway/gateway.sock"
+
+
+def check_the_daemon_and_gateway_are_unprivileged_and_sandboxed() -> None:
+    for unit in ("coschedd", "cosched-gateway"):
+        pid = show(unit, "MainPID")
+        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+        status = {name: values for name, *values in map(str.split, lines)}
+        assert "0" not in status["Uid:"], status["Uid:"]
+        expect((status["CapBnd:"], status["Seccomp:"]), (["0" * 16], ["2"]))
+        expect_in("Read-only", run(f"touch /proc/{pid}/root/etc/cosched/new", status=1))
+
+
+def check_the_watchdogs_are_fed() -> None:
+    for unit in _CONFIGS:
+        expect((show(unit, "Type"), show(unit, "NRestarts")), ("notify", "0"))
+        before = show(unit, "WatchdogTimestampMonotonic")
+        until(lambda u=unit, b=before: show(u, "WatchdogTimestampMonotonic") != b)
+        assert "Watchdog timeout" not in journal(unit)
+
+
+def check_a_user_submits_through_the_gateway() -> None:
+    job = Job(user="bob", variables=_GATEWAY)
+    expect(job.ask("id -un"), "bob")
+    run("systemctl restart cosched-gateway")
+    until(lambda: "running" in run(f"{_GATEWAY} cosched jobs {job.id}", "bob", status=None))
+    expect(job.finish(), "completed")
+
+
+def check_root_is_no_administrator_through_the_gateway() -> None:
+    job = Job()
+    for command in (f"cancel {job.id}", "node drain n1"):
+        expect_in("administrator can", run(f"! {_GATEWAY} cosched {command}"))
+    run(f"cosched cancel {job.id}")
+    expect(job.ending(), "cancelled")
+
+
+def _survives(disturb: Callable[[], object]) -> None:
+    """A job from before and one from after both have all three limits."""
+    old = Job("--cores 2")
+    cpus = old.reachable_cpus()
+    disturb()
+    await_node()
+    new = Job("--cores 2")
+    expect(old.reachable_cpus(), cpus)
+    expect(len(new.reachable_cpus() - cpus), 2)
+    expect(len(new.reachable_cpus()), 2)
+    for job in (old, new):
+        assert job.is_denied("/dev/full")
+        expect(job.overrun_memory(), "out_of_memory")
+    expect(node()["enforcement"], ENFORCED)
+
+
+def _kill(unit: str) -> None:
+    pid = show(unit, "MainPID")
+    run(f"kill -9 {pid}")
+    until(lambda: show(unit, "MainPID") not in (pid, "0") and show(unit, "SubState") == "running")
+
+
+def _reload() -> None:
+    # Starting and stopping a unit makes systemd write the slice's controllers again.
+    run("systemctl daemon-reload; systemd-run --wait --property=CPUWeight=50 true")
+    run("systemctl daemon-reexec; systemctl daemon-reload")
+
+
+def check_jobs_survive_a_restart_of_the_daemon() -> None:
+    _survives(lambda: run("systemctl restart coschedd"))
+
+
+def check_jobs_survive_a_restart_of_the_agent() -> None:
+    _survives(lambda: run("systemctl restart cosched-agent"))
+
+
+def check_jobs_survive_a_kill_of_the_daemon() -> None:
+    _survives(lambda: _kill("coschedd"))
+
+
+def check_jobs_survive_a_kill_of_the_agent() -> None:
+    _survives(lambda: _kill("cosched-agent"))
+
+
+def check_jobs_survive_a_reload_of_systemd() -> None:
+    _survives(_reload)
+
+
+def check_stopping_the_jobs_unit_loses_the_jobs_and_a_start_mends_the_node() -> None:
+    jobs = [Job() for _ in range(6)]
+    run("systemctl stop cosched-jobs")
+    expect(show("cosched-jobs", "Result"), "success")
+    run("pgrep --list-full --uid ada", status=1)
+    run("systemctl start cosched-agent")
+    expect([job.ending() for job in jobs], ["lost"] * len(jobs))
+    job = Job()
+    expect(len(job.reachable_cpus()), 1)
+    expect(job.overrun_memory(), "out_of_memory")
+
+
+def check_a_bad_configuration_fails_its_unit_once_and_says_where() -> None:
+    for unit, name in _CONFIGS.items():
+        config = Path(f"/etc/cosched/{name}.toml")
+        good = config.read_text()
+        config.write_text(f"sockett = 1\n{good}")
+        try:
+            run(f"systemctl restart {unit}", status=1)
+            expect((show(unit, "SubState"), show(unit, "ExecMainStatus")), ("failed", "2"))
+            until(lambda u=unit, c=config: f"{c}, line 1: unknown key" in journal(u))
+        finally:
+            config.write_text(good)
+            run(f"systemctl restart {unit}")
+    await_node()
+
+
+def check_no_job_leaves_a_cgroup() -> None:
+    expect(node()["jobs"], [])
+    expect(job_cgroups(), [])

@@ -1,0 +1,88 @@
+"""Installs cosched in an emulated guest with real systemd, SMT and NUMA, and checks it there.
+
+The checks are in guest/. Emulation is slow, so they say nothing about speed.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from collections import Counter
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from vm import disks
+
+_TOOLS = ("qemu-system-x86_64", "mmdebstrap", "mke2fs", "cc")
+_LIMIT_S = 3600
+_MACHINE = """
+    -accel tcg,thread=multi -cpu Nehalem -m 2G -smp 8,sockets=2,cores=2,threads=2
+    -object memory-backend-ram,id=m0,size=1G -numa node,nodeid=0,cpus=0-3,memdev=m0
+    -object memory-backend-ram,id=m1,size=1G -numa node,nodeid=1,cpus=4-7,memdev=m1
+    -nic none -display none -monitor none -no-reboot
+"""
+# Mitigations only slow the emulation, and a login prompt would garble the console's log.
+_KERNEL = (
+    "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off "
+    "systemd.mask=getty.target systemd.wants=checks.service"
+)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", metavar="WORD", help="only checks with this in the name"
+    )
+    parser.add_argument("--cgroup", choices=("v2", "v1"), default="v2", help="default: v2")
+    arguments = parser.parse_args()
+    if missing := [tool for tool in _TOOLS if not shutil.which(tool)]:
+        sys.exit(f"install these first: {', '.join(missing)}")
+    if os.geteuid() != 0:
+        sys.exit("building the guest's disks needs root")
+    os.umask(0o022)
+    build = disks.CHECKOUT / "build/vm"
+    folder = build / arguments.cgroup
+    system = disks.system_disk(build)
+    disks.code_disk(folder, arguments.names)
+    print(f"The guest is emulated, and has cgroup {arguments.cgroup}.")
+    print(f"Its console and journal go to {folder / 'console.log'}.", flush=True)
+    results = _boot(system, folder, unified=arguments.cgroup == "v2")
+    if not results["end"]:
+        print("FAIL  the guest stopped before the end of its checks")
+        results["FAIL"] += 1
+    print(f"{results['ok']} passed, {results['FAIL']} failed")
+    return 1 if results["FAIL"] else 0
+
+
+def _boot(system: Path, folder: Path, *, unified: bool) -> Counter[str]:
+    """Relays the second serial port, and counts its lines by their first word."""
+    command = [
+        *("qemu-system-x86_64", *_MACHINE.split()),
+        *("-serial", "file:console.log", "-serial", "stdio"),
+        *("-kernel", system / "vmlinuz", "-initrd", system / "initrd.img"),
+        *("-drive", f"file=../{system.name}/root.img,format=raw,if=virtio,snapshot=on"),
+        *("-drive", "file=code.img,format=raw,if=virtio,readonly=on"),
+        *("-append", f"{_KERNEL} systemd.unified_cgroup_hierarchy={unified:d}"),
+    ]
+    results: Counter[str] = Counter()
+    with subprocess.Popen(
+        command, cwd=folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, errors="replace"
+    ) as guest:
+        limit = threading.Timer(_LIMIT_S, guest.kill)
+        limit.start()
+        try:
+            for line in map(str.rstrip, guest.stdout or ()):
+                results[line.partition(" ")[0]] += 1
+                if line != "end":
+                    print(line, flush=True)
+        finally:
+            limit.cancel()
+            guest.kill()
+    return results
+
+
+if __name__ == "__main__":
+    sys.exit(main())
