@@ -1,0 +1,70 @@
+"""The files that a simulation writes: its schedule, and a generated workload."""
+
+import csv
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from cosched.core.errors import BadInputError
+from cosched.simulate.source import Source
+from cosched.simulate.trace import Stretch
+
+# A leading sign or @ is left alone before a plain word, which can call nothing.
+_FORMULA = re.compile(r"\s*(=|[-+@](?![\w.-]*\Z))")
+
+
+@contextmanager
+def open_schedule(path: Path, inputs: Iterable[Path]) -> Iterator[TextIO]:
+    """Opened before the simulation, to fail early, but left as it was until it is written."""
+    existed = os.path.lexists(path)
+    try:
+        if path.exists() and any(map(path.samefile, inputs)):
+            raise BadInputError(f"--schedule {path} would overwrite an input; choose another name")
+        file = path.open("a", encoding="utf-8", errors="backslashreplace", newline="")
+    except OSError as error:
+        raise BadInputError(f"cannot write {path}: {error.strerror}") from None
+    try:
+        with file:
+            yield file
+    except BaseException:
+        if not existed:
+            path.unlink(missing_ok=True)
+        raise
+
+
+def write_schedule(file: TextIO, stretches: Iterable[Stretch]) -> set[str]:
+    """Returns the names that it marked as text, lest a spreadsheet run them as formulas."""
+    if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.truncate(0)
+    marked = set()
+
+    def as_text(name: str) -> str:
+        if not _FORMULA.match(name):
+            return name
+        marked.add(name)
+        return f"'{name}"
+
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(Stretch._fields)
+    for job, node, *numbers in sorted(stretches, key=lambda stretch: stretch.start_s):
+        writer.writerow([as_text(job), as_text(node), *(n if n % 1 else int(n) for n in numbers)])
+    return marked
+
+
+def save_workload(folder: Path, sources: Iterable[Source]) -> list[Path]:
+    """A file with other content may be somebody's real trace, so it is never replaced."""
+    contents = {folder / source.name: source.text.encode() for source in sources}
+    try:
+        for path, content in contents.items():
+            if path.exists() and path.read_bytes() != content:
+                raise BadInputError(f"--save would overwrite {path}; choose another folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, content in contents.items():
+            path.write_bytes(content)
+    except OSError as error:
+        raise BadInputError(f"cannot write in {folder}: {error.strerror}") from None
+    return list(contents)

@@ -1,0 +1,149 @@
+"""What a schedule is judged by."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from cosched.core.request import Request
+from cosched.simulate.trace import Outcome, Stretch, Trace, TraceJob
+
+# A flow solver on all of a node's GPUs, over the same solver on all its cores.
+GPU_SPEEDUP = 2.1
+_SHORTEST_COUNTED_RUN_S = 10
+_LONGEST_WARM_UP_S = 86_400
+
+
+class Figures(Struct, frozen=True, kw_only=True):
+    """`--json` prints these, so a field is never renamed. None is a figure of no job or GPU."""
+
+    policy: str
+    # Those that ran.
+    jobs: int
+    unfit: int
+    mean_bounded_slowdown: float | None
+    mean_wait_s: float | None
+    max_wait_s: float | None
+    gpu_wait_mean_s: float | None
+    gpu_wait_p95_s: float | None
+    cpu_wait_mean_s: float | None
+    whole_node_wait_mean_s: float | None
+    other_cpu_wait_mean_s: float | None
+    frozen_jobs: int
+    cpu_frozen_mean_s: float | None
+    cpu_frozen_max_s: float | None
+    core_use: float
+    gpu_use: float | None
+    capability: float
+    # The period of the three figures above, on the trace's clock.
+    use_from_s: float
+    use_until_s: float
+    stranded_gpu_hours: float
+    makespan_s: float
+    # The reason for each.
+    unfit_jobs: dict[str, str]
+
+
+class _Run(NamedTuple):
+    job: TraceJob
+    wait_s: float
+    frozen_s: float
+
+
+def measure(trace: Trace, policy: str, outcome: Outcome) -> Figures:
+    by_job: dict[str, list[Stretch]] = defaultdict(list)
+    for stretch in outcome.stretches:
+        by_job[stretch.job].append(stretch)
+    runs = [_run(job, by_job[job.id]) for job in trace.jobs if job.id in by_job]
+    gpu_runs = [run for run in runs if run.job.request.gpus]
+    cpu_runs = [run for run in runs if not run.job.request.gpus]
+    sizes = {len(node.cores) for node in trace.nodes.values()}
+    cpu_waits_s: dict[bool, list[float]] = {True: [], False: []}
+    for run in cpu_runs:
+        cpu_waits_s[_takes_whole_nodes(run.job.request, sizes)].append(run.wait_s)
+    gpu_waits_s = sorted(run.wait_s for run in gpu_runs)
+    frozen_s = [run.frozen_s for run in cpu_runs]
+
+    first_s = trace.jobs[0].submit_s
+    last_end_s = max((stretch.end_s for stretch in outcome.stretches), default=first_s)
+    period = steady_period(trace) or (first_s, last_end_s)
+    cores = sum(len(node.cores) for node in trace.nodes.values())
+    gpus = sum(len(node.gpus) for node in trace.nodes.values())
+    cpu_job_cores, _ = _mean_held([s for run in cpu_runs for s in by_job[run.job.id]], *period)
+    held_cores, held_gpus = _mean_held(outcome.stretches, *period)
+    gpu_use = held_gpus / gpus if gpus else None
+
+    return Figures(
+        policy=policy,
+        jobs=len(runs),
+        unfit=len(outcome.unfit),
+        mean_bounded_slowdown=_mean([_bounded_slowdown(run) for run in runs]),
+        mean_wait_s=_mean([run.wait_s for run in runs]),
+        max_wait_s=max((run.wait_s for run in runs), default=None),
+        gpu_wait_mean_s=_mean(gpu_waits_s),
+        gpu_wait_p95_s=gpu_waits_s[int(0.95 * len(gpu_waits_s))] if gpu_waits_s else None,
+        cpu_wait_mean_s=_mean([run.wait_s for run in cpu_runs]),
+        whole_node_wait_mean_s=_mean(cpu_waits_s[True]),
+        other_cpu_wait_mean_s=_mean(cpu_waits_s[False]),
+        frozen_jobs=sum(map(bool, frozen_s)),
+        cpu_frozen_mean_s=_mean(frozen_s),
+        cpu_frozen_max_s=max(frozen_s, default=None),
+        core_use=held_cores / cores,
+        gpu_use=gpu_use,
+        capability=GPU_SPEEDUP * (gpu_use or 0) + cpu_job_cores / cores,
+        use_from_s=period[0],
+        use_until_s=period[1],
+        stranded_gpu_hours=outcome.stranded_gpu_s / 3600,
+        makespan_s=last_end_s - first_s,
+        unfit_jobs=outcome.unfit,
+    )
+
+
+def steady_period(trace: Trace) -> tuple[float, float] | None:
+    """From a warm-up's end to the last submission: the empty start and the drain would mislead.
+
+    None where the jobs come all but at once, so that the drain is all there is to measure.
+    """
+    first_s, last_s = trace.jobs[0].submit_s, trace.jobs[-1].submit_s
+    if last_s - first_s < fmean(job.runtime_s for job in trace.jobs):
+        return None
+    return first_s + min(_LONGEST_WARM_UP_S, (last_s - first_s) / 4), last_s
+
+
+def _run(job: TraceJob, stretches: list[Stretch]) -> _Run:
+    frozen = {(stretch.start_s, stretch.end_s) for stretch in stretches if not stretch.cores}
+    return _Run(
+        job,
+        wait_s=min(stretch.start_s for stretch in stretches) - job.submit_s,
+        frozen_s=math.fsum(end_s - start_s for start_s, end_s in frozen),
+    )
+
+
+def _bounded_slowdown(run: _Run) -> float:
+    response_s = run.wait_s + run.frozen_s + run.job.runtime_s
+    return max(1, response_s / max(run.job.runtime_s, _SHORTEST_COUNTED_RUN_S))
+
+
+def _takes_whole_nodes(request: Request, node_sizes: set[int]) -> bool:
+    return request.exclusive or any(
+        group.cores in node_sizes and (group.own_node or group.cores == max(node_sizes))
+        for group in request.groups
+    )
+
+
+def _mean_held(stretches: Sequence[Stretch], from_s: float, until_s: float) -> tuple[float, float]:
+    """Cores and GPUs."""
+    cores = gpus = 0.0
+    for stretch in stretches:
+        overlap_s = min(until_s, stretch.end_s) - max(from_s, stretch.start_s)
+        if overlap_s > 0:
+            cores += stretch.cores * overlap_s
+            gpus += stretch.gpus * overlap_s
+    return (cores / (until_s - from_s), gpus / (until_s - from_s)) if cores else (0, 0)
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return fmean(values) if values else None

@@ -1,0 +1,71 @@
+"""An input file's text, however it was saved."""
+
+import codecs
+import gzip
+import io
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+from cosched.core.errors import BadInputError
+
+MAX_BYTES = 256 << 20
+
+_GZIP = b"\x1f\x8b"
+_SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+# UTF-32's little-endian mark begins with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+
+
+class Source(NamedTuple):
+    name: str
+    # Every line ends in \n alone.
+    text: str
+
+    def error(self, cause: str, line: int | None = None) -> BadInputError:
+        place = self.name if line is None else f"{self.name}, line {line}"
+        return BadInputError(f"{place}: {cause}")
+
+
+def read_source(path: Path) -> Source:
+    """The file is read once, so it may be a pipe."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if data.startswith(_GZIP):
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise BadInputError(f"{path}: the gzip data is damaged or cut short") from None
+    except OSError as error:
+        raise BadInputError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise BadInputError(f"{path}: it is over the limit of {MAX_BYTES >> 20} MiB")
+    if data.startswith(_SPREADSHEETS):
+        raise BadInputError(f"{path}: it is a spreadsheet or a zip archive; save it as CSV")
+    text = _decode(data)
+    if text is None or "\0" in text:
+        raise BadInputError(f"{path}: it is not text, or is damaged; save it as UTF-8")
+    if not text.strip():
+        raise BadInputError(f"{path}: it is empty")
+    return Source(str(path), text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def quoted(text: str) -> str:
+    """For a message, which one huge cell must not flood."""
+    return repr(text) if len(text) <= 40 else f"{text[:40]!r}..."
+
+
+def _decode(data: bytes) -> str | None:
+    marked = [encoding for mark, encoding in _MARKS.items() if data.startswith(mark)]
+    for encoding in marked[:1] or ["utf-8", "cp1252"]:
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    return None

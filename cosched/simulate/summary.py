@@ -1,0 +1,122 @@
+"""A simulation's results as text, with a column for each policy."""
+
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from cosched.cli.output import printable
+from cosched.cli.table import align
+from cosched.core.units import format_duration, plural
+from cosched.simulate.figures import GPU_SPEEDUP, Figures, steady_period
+from cosched.simulate.source import quoted
+from cosched.simulate.trace import Trace
+
+ASSUMPTIONS = ("Neighbours do not slow each other.", "Freezing is free.")
+WIDTH = 80
+
+_UNFIT_SHOWN = 3
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f}s" if 0.05 <= seconds < 9.95 else format_duration(round(seconds))
+
+
+def _amount(value: float) -> str:
+    return f"{value:.1f}" if value < 1000 else f"{value:.0f}" if value < 1e7 else f"{value:.1e}"
+
+
+_ROWS: tuple[tuple[str, str, Callable[[float], str]], ...] = (
+    ("Core use", "core_use", _percent),
+    ("GPU use", "gpu_use", _percent),
+    ("Capability", "capability", "{:.2f}".format),
+    ("Stranded GPU-hours", "stranded_gpu_hours", _amount),
+    ("Mean wait", "mean_wait_s", _duration),
+    ("  GPU jobs", "gpu_wait_mean_s", _duration),
+    ("  whole-node jobs", "whole_node_wait_mean_s", _duration),
+    ("  other CPU jobs", "other_cpu_wait_mean_s", _duration),
+    ("Longest wait", "max_wait_s", _duration),
+    ("Mean bounded slowdown", "mean_bounded_slowdown", _amount),
+    ("CPU jobs frozen", "frozen_jobs", str),
+    ("  mean of all CPU jobs", "cpu_frozen_mean_s", _duration),
+    ("  longest", "cpu_frozen_max_s", _duration),
+    ("Jobs that ran", "jobs", str),
+    ("Jobs that cannot fit", "unfit", str),
+)
+_GPU_FIELDS = ("capability", "stranded_gpu_hours")
+
+
+def comparison(trace: Trace, results: Sequence[Figures]) -> list[str]:
+    has_gpus = results[0].gpu_use is not None
+    rows = [["", *(figures.policy for figures in results)]]
+    for label, field, show in _ROWS:
+        values = [getattr(figures, field) for figures in results]
+        if any(value is not None for value in values) and (has_gpus or field not in _GPU_FIELDS):
+            rows.append([label, *("-" if value is None else show(value) for value in values)])
+    remarks = [_period(trace)]
+    if has_gpus:
+        remarks.append(
+            f"Capability is {GPU_SPEEDUP} x GPU use + the share of cores that run CPU jobs; "
+            "1 is the whole cluster running CPU code only."
+        )
+    remarks += [" ".join(["Assumed:", *ASSUMPTIONS]), *trace.notes, *unfit_remarks(results)]
+    return [
+        *_wrapped([f"Simulated: {plural(len(trace.jobs), 'job')} on {_cluster(trace)}."]),
+        "",
+        *align(rows, "<" + ">" * len(results)),
+        "",
+        *_wrapped(remarks),
+    ]
+
+
+def packing(trace: Trace, load: float, seed: int, arrivals: int, percent: float) -> list[str]:
+    return _wrapped(
+        [
+            f"Simulated: {plural(arrivals, 'job')}, drawn with seed {seed} to ask for "
+            f"{load * 100:g}% of the GPUs, placed one by one on {_cluster(trace)}. None leaves, "
+            "and one that does not fit is skipped.",
+            f"Allocated: {percent:.2f}% of the GPUs.",
+            *trace.notes,
+        ]
+    )
+
+
+def unfit_remarks(results: Sequence[Figures]) -> Iterator[str]:
+    """Policies may differ, since a fixed reserve shuts out jobs that fit the bare nodes."""
+    reasons: dict[str, str] = {}
+    for figures in results:
+        reasons = figures.unfit_jobs | reasons
+    for job, reason in list(reasons.items())[:_UNFIT_SHOWN]:
+        policies = [figures.policy for figures in results if job in figures.unfit_jobs]
+        under = "" if len(policies) == len(results) else f" under {', '.join(policies)}"
+        yield f"Job {quoted(job)} cannot fit{under}: {reason}."
+    if len(reasons) > _UNFIT_SHOWN:
+        yield f"--json has the reasons for all {len(reasons)} jobs that cannot fit."
+
+
+def _period(trace: Trace) -> str:
+    if not (period := steady_period(trace)):
+        return "Use is measured from the first submission to the last job's end."
+    from_s, until_s = period
+    return (
+        f"Use is measured over {_duration(until_s - from_s)}, from a warm-up of "
+        f"{_duration(from_s - trace.jobs[0].submit_s)} to the last submission. "
+        "The other figures cover every job that ran."
+    )
+
+
+def _cluster(trace: Trace) -> str:
+    cores = sum(len(node.cores) for node in trace.nodes.values())
+    gpus = sum(len(node.gpus) for node in trace.nodes.values())
+    nodes = plural(len(trace.nodes), "node")
+    return f"{nodes}, with {plural(cores, 'core')} and {plural(gpus, 'GPU')} in all"
+
+
+def _wrapped(paragraphs: Iterable[str]) -> list[str]:
+    return [
+        line
+        for paragraph in paragraphs
+        for line in textwrap.wrap(printable(paragraph), WIDTH, break_on_hyphens=False)
+    ]
