@@ -1,13 +1,34 @@
 """Which node and device a chunk should take, so that the GPUs left over stay usable.
 
+A node's free GPU is worth the sum of two amounts, and a chunk costs the worth that it takes away:
+
+- *usable*: the free GPU on devices with room for a request, or none if the request does not fit
+  the node, averaged over recent requests. This is FGD's measure (Weng et al., ATC 2023).
+- *fed*: the free GPU that the free cores and memory can keep busy, at the recent cores and memory
+  per GPU. FGD alone sees no harm in taking cores until the last request stops fitting.
+
 Call `Mix.cost` with the same `Group` object for one gap after another: it is then hashed once.
 """
 
 import re
+from bisect import bisect_right
+from collections.abc import Iterable
 from functools import lru_cache
+from math import sqrt
+from operator import mul
 from typing import NamedTuple
 
-from cosched.core.request import Group
+from cosched.core.request import WHOLE_GPU, Group
+
+# Both count requests for GPUs, so that a flood of CPU jobs does not erase what GPU jobs need.
+HALF_LIFE = 2048
+REFRESH_EVERY = 512
+MAX_SHAPES = 128
+MAX_CACHED = 100_000
+_FORGOTTEN = 0.1
+
+_Gpus = tuple[tuple[str, int], ...]
+_Cost = tuple[float, int] | None
 
 
 class Gap(NamedTuple):
@@ -32,24 +53,174 @@ def model_matches(wanted: str, model: str) -> bool:
     return any(words(choice) in words(model) for choice in wanted.split("|"))
 
 
+class _Need(NamedTuple):
+    """The GPU part of a chunk."""
+
+    gpus: int
+    milli: int
+    model: str | None
+
+    def devices(self, gpus: _Gpus) -> list[tuple[str, int]]:
+        """Those with room for one of the GPUs or shares; none unless there is room for all."""
+        count, milli, model = self
+        roomy = [g for g in gpus if g[1] >= milli and (not model or model_matches(model, g[0]))]
+        enough = len(roomy) >= count or sum(free // milli for _, free in roomy) >= count
+        return roomy if enough else []
+
+    def take(self, gpus: _Gpus, order: list[tuple[str, int]]) -> _Gpus:
+        """What is left after filling the devices of `order` in turn."""
+        left, missing = list(gpus), self.gpus
+        for model, free in order:
+            pieces = min(missing, free // self.milli)
+            left.remove((model, free))
+            if rest := free - pieces * self.milli:
+                left.append((model, rest))
+            if not (missing := missing - pieces):
+                break
+        return tuple(sorted(left))
+
+
+class _Shape(NamedTuple):
+    need: _Need
+    cores: int
+    memory_mib: int
+
+
+# Stands in until a GPU is asked for: any GPU job needs at least this.
+_LEAST = _Shape(_Need(1, WHOLE_GPU, None), 1, 1)
+
+
+class _Worth:
+    """What free resources are worth to a fixed set of requests, in thousandths of a GPU."""
+
+    def __init__(self, counts: dict[_Shape, float]) -> None:
+        milli = sum(n * s.need.gpus * s.need.milli for s, n in counts.items())
+        self._milli_per_core = milli / sum(n * s.cores for s, n in counts.items())
+        self._milli_per_mib = milli / sum(n * s.memory_mib for s, n in counts.items())
+        # The root gives rare shapes, such as wide ones, a say. Small shares count for more
+        # because nothing else can fill a device's remainder.
+        weights = {s: sqrt(n) / s.need.milli for s, n in counts.items()}
+        total = sum(weights.values())
+        self._weights = {s: weight / total for s, weight in weights.items()}
+        self._needs = list(dict.fromkeys(s.need for s in counts))
+        self._core_steps = sorted({s.cores for s in counts})
+        self._memory_steps = sorted({s.memory_mib for s in counts})
+        # Nodes differ far more often than either half of them does, so each half is cached.
+        self._fitting: dict[tuple[int, int], list[float]] = {}
+        self._usable: dict[_Gpus, tuple[int, list[int]]] = {}
+
+    def of(self, cores: int, memory_mib: int, gpus: _Gpus) -> float:
+        step = bisect_right(self._core_steps, cores), bisect_right(self._memory_steps, memory_mib)
+        if (fitting := self._fitting.get(step)) is None:
+            by_need = dict.fromkeys(self._needs, 0.0)
+            for shape, weight in self._weights.items():
+                if shape.cores <= cores and shape.memory_mib <= memory_mib:
+                    by_need[shape.need] += weight
+            fitting = self._fitting[step] = list(by_need.values())
+        if (known := self._usable.get(gpus)) is None:
+            usable = [_free(need.devices(gpus)) for need in self._needs]
+            known = self._usable[gpus] = _free(gpus), usable
+        free, usable = known
+        fed = min(free, cores * self._milli_per_core, memory_mib * self._milli_per_mib)
+        return fed + sum(map(mul, fitting, usable))
+
+
 class Mix:
     """The kinds of chunk that have been asked for lately."""
 
+    def __init__(self) -> None:
+        self._counts: dict[_Shape, float] = {}
+        self._fresh: list[_Shape] = []
+        self._seen = 0
+        self._widths: set[int] = set()
+        self._worth = _Worth({_LEAST: 1})
+        self._costs: dict[Group, dict[Gap, _Cost]] = {}
+        self._cached = 0
+        self._group: Group | None = None
+        self._group_costs: dict[Gap, _Cost] = {}
+
     def observe(self, group: Group) -> None:
         """Call once for each group of each submitted job, before it is placed."""
+        if not group.gpus:
+            return
+        self._fresh.append(_Shape(_need(group), group.cores, _coarse(group.memory_mib or 1)))
+        self._seen += 1
+        # A refresh empties the caches, so it waits until there is enough to learn.
+        due = len(self._fresh) >= min(REFRESH_EVERY, self._seen // 4)
+        if due or group.gpus not in self._widths:
+            self._refresh()
 
     def cost(self, gap: Gap, group: Group) -> tuple[float, int] | None:
-        """One chunk's cost, and the free thousandths of its first device; None if it won't fit."""
-        usable = [
-            free
-            for model, free in gap.gpus
-            if free >= group.gpu_milli
-            and (group.gpu_model is None or model_matches(group.gpu_model, model))
-        ]
-        if (
-            group.cores > gap.cores
-            or (group.memory_mib or 0) > gap.memory_mib
-            or group.gpus > sum(free // group.gpu_milli for free in usable)
-        ):
+        """For one chunk: its cost, lower being better, and its device; None if it does not fit.
+
+        The device is given by its free thousandths, or 0 for a CPU chunk. It takes the first GPU
+        or share and as many more as it holds; the rest go on the fullest devices.
+        """
+        if group is not self._group:
+            self._group, self._group_costs = group, self._costs.setdefault(group, {})
+        try:
+            return self._group_costs[gap]
+        except KeyError:
+            cost = self._group_costs[gap] = self._compute(gap, group)
+            self._cached += 1
+            if self._cached >= MAX_CACHED:
+                self._drop_caches()
+            return cost
+
+    def _compute(self, gap: Gap, group: Group) -> _Cost:
+        cores, memory_mib = gap.cores - group.cores, gap.memory_mib - (group.memory_mib or 0)
+        if cores < 0 or memory_mib < 0:
             return None
-        return sum(free for _, free in gap.gpus), min(usable) if group.gpus else 0
+        choices = _choices(_need(group), gap.gpus)
+        if not choices:
+            return None
+        worth = self._worth.of
+        before = worth(*gap)
+        # Rounding lets equal losses tie in spite of floating point.
+        loss, device = min(
+            (round(before - worth(cores, memory_mib, left), 3), free) for free, left in choices
+        )
+        # Among equal losses the node with least free GPU wins, which keeps others whole.
+        return loss + _free(gap.gpus) * 1e-9, device
+
+    def _refresh(self) -> None:
+        fade = 0.5 ** (len(self._fresh) / HALF_LIFE)
+        counts = {shape: n * fade for shape, n in self._counts.items() if n > _FORGOTTEN}
+        for shape in self._fresh:
+            counts[shape] = counts.get(shape, 0) + 1
+        self._counts = dict(sorted(counts.items(), key=lambda item: -item[1])[:MAX_SHAPES])
+        self._widths = {shape.need.gpus for shape in counts}
+        self._fresh.clear()
+        self._drop_caches()
+
+    def _drop_caches(self) -> None:
+        self._worth = _Worth(self._counts or {_LEAST: 1})
+        self._costs, self._cached = {}, 0
+        self._group, self._group_costs = None, {}
+
+
+@lru_cache(maxsize=16_384)
+def _choices(need: _Need, gpus: _Gpus) -> tuple[tuple[int, _Gpus], ...]:
+    """For each device that could come first, its free thousandths and what would be left."""
+    if not need.gpus:
+        return ((0, gpus),)
+    devices = sorted(need.devices(gpus), key=lambda device: device[1])
+    firsts = {device: i for i, device in enumerate(devices)}
+    return tuple(
+        (first[1], need.take(gpus, [first, *devices[:i], *devices[i + 1 :]]))
+        for first, i in firsts.items()
+    )
+
+
+def _need(group: Group) -> _Need:
+    return _Need(group.gpus, group.gpu_milli, group.gpu_model)
+
+
+def _free(gpus: Iterable[tuple[str, int]]) -> int:
+    return sum([free for _, free in gpus])
+
+
+def _coarse(memory_mib: int) -> int:
+    """Four significant bits, so near-equal requests are one shape; down, so exact fits still do."""
+    spare = max(0, memory_mib.bit_length() - 4)
+    return memory_mib >> spare << spare
