@@ -37,6 +37,7 @@ Instruction = Terminate | Sweep | Discard
 class Ledger:
     def __init__(self) -> None:
         self._live: dict[AttemptId, Phase] = {}
+        self._assigned: dict[AttemptId, int] = {}
         self._ended: dict[AttemptId, tuple[Ending, float]] = {}
         self._forgotten: dict[AttemptId, None] = {}
         # Found in the spool, rather than launched by this run of the agent.
@@ -68,15 +69,16 @@ class Ledger:
         self._live[attempt] = "starting"
         self._adopted.add(attempt)
 
-    def phase_reached(self, attempt: AttemptId, phase: Phase, *, awaited: bool) -> None:
-        """`awaited` if the daemon holds something back until it hears of this."""
-        if self._live.get(attempt, phase) != phase:
+    def phase_reached(self, attempt: AttemptId, phase: Phase, assigned: int = 0) -> None:
+        if attempt in self._live:
             self._live[attempt] = phase
-            if awaited:
-                self._news[attempt] = None
+            self._news[attempt] = None
+            if assigned:
+                self._assigned[attempt] = assigned
 
     def ended(self, attempt: AttemptId, ending: Ending, ended_at: float) -> None:
         self._live.pop(attempt, None)
+        self._assigned.pop(attempt, None)
         self._adopted.discard(attempt)
         self._ended.setdefault(attempt, (ending, ended_at))
         self._news[attempt] = None
@@ -108,4 +110,5 @@ class Ledger:
         return Inventory(
             live=tuple((a, self._live[a]) for a in attempts if a in self._live),
             ended=tuple((a, replace(end, age_s=max(0.0, now - at))) for a, end, at in endings),
+            assigned=tuple((a, self._assigned[a]) for a in attempts if a in self._assigned),
         )

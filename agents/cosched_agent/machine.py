@@ -33,8 +33,8 @@ class Machine:
             and set(self.hardware.devices) >= set(share.devices)
         )
 
-    def cpus(self, share: Share) -> list[int]:
-        return sorted({self.cpu_of_core[core] for core in share.cores})
+    def cpus(self, cores: tuple[int, ...]) -> list[int]:
+        return sorted({self.cpu_of_core[core] for core in cores if core in self.cpu_of_core})
 
     def denied_devices(self, share: Share) -> list[DeviceNumber]:
         own = [self.gpus[uuid].device_numbers for uuid in share.gpu_milli if uuid in self.gpus]

@@ -29,7 +29,7 @@ class Planner:
         self, settings: AgentSettings, machine: Machine, parents: Parents, spool: Spool
     ) -> None:
         self._settings = settings
-        self._machine = machine
+        self.machine = machine
         self._parents = parents
         self._spool = spool
 
@@ -64,9 +64,9 @@ class Planner:
                 partition=partition, parents=self._parents, tmpdir=str(tmpdir), uid=order.owner.uid
             ),
             limits=Limits(
-                cpus=self._machine.cpus(share),
+                cpus=self.machine.cpus(share.cores),
                 memory_bytes=share.memory_mib * MIB,
-                denied_devices=self._machine.denied_devices(share),
+                denied_devices=self.machine.denied_devices(share),
             ),
             label=str(task_id),
             user=order.owner.name,
@@ -95,7 +95,7 @@ class Planner:
         if order.owner.uid == 0 and not self._settings.allow_root_jobs:
             raise LaunchError("user_fault", f"{name} does not run root's jobs (allow_root_jobs)")
         share = next((share for share in order.shares if share.node == name), None)
-        if share is None or not self._machine.has(share):
+        if share is None or not self.machine.has(share):
             raise LaunchError("node_fault", "the node no longer has the hardware it was promised")
         try:
             return share, msgspec.msgpack.decode(order.payload, type=Payload)
@@ -104,7 +104,7 @@ class Planner:
 
     def _node_variables(self, order: LaunchOrder, share: Share, payload: Payload) -> dict[str, str]:
         folder = self._spool.folder(order.attempt)
-        visible = self._machine.cuda_visible_devices(share, "devices" in self._parents)
+        visible = self.machine.cuda_visible_devices(share, "devices" in self._parents)
         variables = {
             "COSCHED_NODE": share.node,
             "COSCHED_CORES": ",".join(map(str, share.cores)),

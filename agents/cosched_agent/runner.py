@@ -51,6 +51,10 @@ class Runner:
             case link.LaunchOrder():
                 if self.ledger.launch_ordered(order.attempt):
                     self._start(order)
+            case link.AssignOrder():
+                cpus = self._planner.machine.cpus(order.cores) if order.cores else None
+                message = {"assign": order.number, "cpus": cpus, "reason": order.reason}
+                self._supervisors.send(order.attempt, message)
             case link.StopOrder():
                 self._carry_out(self.ledger.stop_ordered(order.attempt, order.reason, time.time()))
             case link.ForgetOrder():
@@ -67,9 +71,7 @@ class Runner:
             elif "exit" in message:
                 self._ended(attempt, message["exit"])
             else:
-                phase = message["phase"]
-                awaited = phase == "stuck" or not message.get("head", True)
-                self.ledger.phase_reached(attempt, phase, awaited=awaited)
+                self.ledger.phase_reached(attempt, message["phase"], message.get("assigned", 0))
                 self._telemetry.watched[attempt] = Watched(message["pid"], message.get("gpus", []))
 
     def tick(self) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator
 
 from cosched.cli.arguments import Parser
@@ -16,7 +17,12 @@ from cosched.cpu_list import format_cpu_list
 from cosched.net.views import JobView
 
 EMULATED = "The nodes are emulated."
-_COLOURS = {State.RUNNING: "green", State.PENDING: "yellow", State.HELD: "yellow"}
+_COLOURS = {
+    State.RUNNING: "green",
+    State.FROZEN: "blue",
+    State.PENDING: "yellow",
+    State.HELD: "yellow",
+}
 
 
 def jobs(argv: list[str]) -> None:
@@ -92,6 +98,12 @@ def _particulars(job: JobView) -> Iterator[str]:
         attempt = f", in attempt {job.attempts}" if (job.attempts or 0) > 1 else ""
         verb = "ran" if job.state.final else "has run"
         yield f"It {verb} for {format_duration(job.elapsed_s)}{limit}{attempt}."
+    if job.frozen_s:
+        yield f"Of that, it was frozen for {format_duration(job.frozen_s)}."
+    for at, seconds in job.freezes:
+        yield f"  From {time.strftime('%F %T', time.localtime(at))}, for {format_duration(seconds)}."
+    if job.stranded_gpu_hours >= 0.01:
+        yield f"It left GPUs with no core or memory for {job.stranded_gpu_hours:.2f} GPU-hours."
     for share in job.allocation:
         gpus = sum(share.gpu_milli.values()) / 1000
         cores = f"core{'s' * (len(share.cores) > 1)} {format_cpu_list(share.cores)}"

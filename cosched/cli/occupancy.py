@@ -7,7 +7,7 @@ from itertools import groupby
 from statistics import fmean
 
 from cosched.cli.output import printable
-from cosched.cli.table import GAP, align, column_widths, fold_names, paint, shorten
+from cosched.cli.table import GAP, align, column_widths, fold_names, paint, shorten, width_of
 from cosched.core.units import format_size, plural
 from cosched.net.views import ClusterView, Enforcement, NodeView
 
@@ -21,9 +21,12 @@ _CORE_MAP = 2
 # Each letter's meaning and colour, in the order that a scaled map shows them.
 _LETTERS = {
     "C": ("CPU job", "cyan"),
+    "L": ("lent", "blue"),
     "G": ("GPU job", "magenta"),
-    "g": ("partly allocated", "magenta"),
+    "g": ("shared", "magenta"),
+    "r": ("reserved", "green"),
     ".": ("free", "dim"),
+    "s": ("stranded", "yellow"),
     "x": ("out of service", "red"),
 }
 _MIXES = {
@@ -56,7 +59,7 @@ def occupancy(view: ClusterView, width: int, *, every_node: bool = False) -> lis
     if grouped:
         notes.append("Nodes are grouped. --all shows each, and `cosched status NODE` its jobs.")
     wrapped = (textwrap.wrap(printable(note), width, subsequent_indent="  ") for note in notes)
-    return [*lines, "", _legend(nodes), *(line for note in wrapped for line in note)]
+    return [*lines, "", *_legend(nodes, width), *(line for note in wrapped for line in note)]
 
 
 def _headline(view: ClusterView) -> str:
@@ -66,7 +69,8 @@ def _headline(view: ClusterView) -> str:
     else:
         nodes = plural(len(view.nodes), "node") + (f" ({emulated} emulated)" if emulated else "")
     held = f", {view.held} held" if view.held else ""
-    return f"{nodes}; {plural(view.running, 'job')} running, {view.pending} pending{held}"
+    frozen = f", {view.frozen} frozen" if view.frozen else ""
+    return f"{nodes}; {plural(view.running, 'job')} running{frozen}, {view.pending} pending{held}"
 
 
 def _mix(node: NodeView) -> str:
@@ -136,7 +140,7 @@ def _gpu_letters(node: NodeView) -> str:
             letters += "G" if gpu.allocated >= 1 else "g"
         else:
             letters += "." if node.state == "up" and not gpu.fault else "x"
-    return letters
+    return letters.replace(".", "s", node.gpus_stranded)
 
 
 def _draw(letters: str, width: int) -> str:
@@ -150,10 +154,16 @@ def _draw(letters: str, width: int) -> str:
     return "".join(paint("".join(run), _LETTERS[letter][1]) for letter, run in groupby(letters))
 
 
-def _legend(nodes: Sequence[NodeView]) -> str:
+def _legend(nodes: Sequence[NodeView], width: int) -> list[str]:
     shown = set("CG.").union(*(_core_letters(node) + _gpu_letters(node) for node in nodes))
     keys = [f"{paint(k, colour)} {text}" for k, (text, colour) in _LETTERS.items() if k in shown]
-    return GAP.join([*keys, "? unknown"])
+    lines = [keys[0]]
+    for key in (*keys[1:], "? unknown"):
+        if width_of(lines[-1] + GAP + key) <= width:
+            lines[-1] += GAP + key
+        else:
+            lines.append(key)
+    return lines
 
 
 def _faults(nodes: Sequence[NodeView]) -> Iterator[str]:

@@ -80,7 +80,7 @@ def _details(node: NodeView) -> Iterator[str]:
                     job.id,
                     shorten(printable(job.name), 14),
                     printable(job.user),
-                    format_cpu_list(job.core_ids),
+                    "frozen" if job.frozen else format_cpu_list(job.core_ids),
                     _known(usage.cores, "{:.1f}"),
                     gpus or "-",
                     _known(usage.gpu_utilisation_percent, "{:.0f}%") if gpus else "-",

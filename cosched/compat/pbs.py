@@ -8,7 +8,7 @@ from cosched.cli.submit import submit
 from cosched.core.job import State
 from cosched.core.spec import JobId
 
-_LETTERS = {State.PENDING: "Q", State.HELD: "H", State.RUNNING: "R"}
+_LETTERS = {State.PENDING: "Q", State.HELD: "H", State.RUNNING: "R", State.FROZEN: "S"}
 
 
 def qsub(argv: list[str]) -> int:
@@ -28,7 +28,7 @@ def qstat(argv: list[str]) -> None:
     from cosched.cli.jobs import select
     from cosched.cli.table import align, column_widths, shorten
 
-    parser = Parser("qstat", "List jobs. States: Q queued, H held, R running, C ended.")
+    parser = Parser("qstat", "List jobs. States: Q queued, H held, R running, S frozen, C ended.")
     parser.add_argument("ids", nargs="*", metavar="ID")
     parser.add_argument("-u", metavar="USER", help="only this user's jobs")
     parser.flag("-x", help="also the jobs that have ended")

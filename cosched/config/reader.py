@@ -124,7 +124,10 @@ def _check_keys(
         for option in kind.types:
             _check_keys(value, option, place, refuse)
     elif isinstance(kind, inspect.VarTupleType) and isinstance(value, list):
+        names = [item.get("name") if isinstance(item, dict) else None for item in value]
         for position, item in enumerate(value):
+            if names[position] is not None and names[position] in names[:position]:
+                raise refuse((*place, position, "name"), f"{names[position]!r} is there twice")
             _check_keys(item, kind.item_type, (*place, position), refuse)
     elif isinstance(kind, inspect.StructType) and isinstance(value, dict):
         fields = {field.name: field for field in kind.fields}

@@ -10,6 +10,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from cosched.core.errors import BadInputError
+from cosched.core.policy import Policy
+from cosched.core.spec import MAX_PRIORITY, MIN_PRIORITY
 
 SYSTEM_FOLDER = Path("/etc/cosched")
 DAEMON_SOCKET = Path("/run/cosched/daemon.sock")
@@ -62,6 +64,23 @@ class CpuList(frozenset[int]):
     """Written as the kernel does: "0-3,8"."""
 
 
+class QueueSettings(Struct, frozen=True, kw_only=True):
+    name: Name
+    priority: Annotated[int, Meta(ge=MIN_PRIORITY, le=MAX_PRIORITY)] = 0
+    default_time: Duration | None = None
+    max_time: Duration | None = None
+    max_cores: Annotated[int, Meta(ge=1)] | None = None
+    max_gpus: Annotated[int, Meta(ge=0)] | None = None
+    no_freeze: bool = False
+    preemptible: bool = False
+
+
+class AccountSettings(Struct, frozen=True, kw_only=True):
+    name: Name
+    users: tuple[str, ...]
+    weight: Annotated[float, Meta(gt=0, le=1e9)] = 1
+
+
 class DaemonSettings(Struct, frozen=True, kw_only=True):
     listen: Address = Address(f"*:{PORT}")
     socket: Path = DAEMON_SOCKET
@@ -76,6 +95,11 @@ class DaemonSettings(Struct, frozen=True, kw_only=True):
     default_time: Duration | None = None
     grace: Duration = Duration(10)
     node_timeout: Duration = Duration(30)
+    cores_per_gpu: Annotated[int, Meta(ge=1)] | None = None
+    max_frozen: Duration = Duration(Policy.max_frozen_s)
+    usage_half_life: Duration = Duration(Policy.half_life_s or 0)
+    queues: tuple[QueueSettings, ...] = ()
+    accounts: tuple[AccountSettings, ...] = ()
 
 
 class GatewaySettings(Struct, frozen=True, kw_only=True):

@@ -66,3 +66,5 @@ class Inventory(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     live: tuple[tuple[AttemptId, Phase], ...] = ()
     ended: tuple[tuple[AttemptId, Ending], ...] = ()
+    # For a live attempt that has had any, the number of the last `Assign` carried out.
+    assigned: tuple[tuple[AttemptId, int], ...] = ()

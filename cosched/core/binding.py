@@ -1,110 +1,73 @@
-"""Which cores, GPUs and devices of a node a job gets."""
+"""Turns a placement's amounts on one node into core ids, GPU UUIDs and devices."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Sequence
 
 from cosched.core.attempt import Share
-from cosched.core.hardware import Core, Device, Gpu
-from cosched.core.request import Group
+from cosched.core.fragmentation import Mix
+from cosched.core.hardware import Device, Gpu
+from cosched.core.node import Node
+from cosched.core.placement import Part
+from cosched.core.request import WHOLE_GPU, Group
 from cosched.core.room import Room
 
 
-def carve(room: Room, group: Group, chunks: int) -> Share:
-    """Choose ids for `chunks` of the group, which the room must be able to hold."""
-    pieces = _choose_gpus(room, group, chunks * group.gpus)
-    gpu_milli = {gpu.uuid: count * group.gpu_milli for gpu, count in Counter(pieces).items()}
-    devices: list[Device] = []
-    for kind, count in group.devices:
-        of_kind = [d for d in room.hardware.devices if d.kind == kind and d in room.devices]
-        devices += of_kind[: chunks * count]
-    return Share(
-        node=room.node,
-        ranks=chunks * group.ranks,
-        threads_per_rank=group.threads_per_rank,
-        cores=_choose_cores(room, chunks * group.cores, pieces),
-        memory_mib=chunks * (group.memory_mib or 0),
-        gpu_milli=gpu_milli,
-        devices=tuple(devices),
-    )
-
-
-def _choose_gpus(room: Room, group: Group, count: int) -> list[Gpu]:
-    """One entry for each GPU or share: the fullest device first, then one with cores nearby."""
-    left = {gpu: room.gpu_milli[gpu.uuid] for gpu in room.gpus_for(group)} if count else {}
-    chosen: list[Gpu] = []
-
-    def rank(gpu: Gpu) -> tuple[int, bool, bool]:
-        beside = sum(other.near_cores == gpu.near_cores for other in chosen)
-        cores_near = len(room.cores.intersection(gpu.near_cores))
-        starved = cores_near * group.gpus < (beside + 1) * group.cores
-        return left[gpu], starved, not beside
-
-    for _ in range(count):
-        best = min((gpu for gpu, milli in left.items() if milli >= group.gpu_milli), key=rank)
-        left[best] -= group.gpu_milli
-        chosen.append(best)
+def choose_gpus(node: Node, room: Room, parts: Sequence[Part], mix: Mix) -> list[tuple[Gpu, int]]:
+    """One entry for each GPU or share that the parts take from `room`, with its thousandths."""
+    chosen: list[tuple[Gpu, int]] = []
+    left = room.copy()
+    # In the order that placement counted them, so that a model goes to the part that names it.
+    for _, group, chunks in sorted(
+        parts, key=lambda p: (not p.group.gpu_model, -p.group.gpu_milli)
+    ):
+        for _ in range(chunks * group.gpus):
+            gpu = _best_gpu(
+                node, left, group, [g for g, _ in chosen], mix if len(parts) == 1 else None
+            )
+            left.add_gpus({gpu.uuid: group.gpu_milli}, -1)
+            chosen.append((gpu, group.gpu_milli))
     return chosen
 
 
-def _choose_cores(room: Room, count: int, gpus: list[Gpu]) -> tuple[int, ...]:
-    """Each GPU's neighbourhood gives its part of the cores; the rest come from anywhere."""
-    picker = _CorePicker(room)
-    chosen: list[int] = []
-    served = 0
-    for near_cores, pieces in Counter(gpu.near_cores for gpu in gpus).items():
-        served += pieces
-        chosen += picker.take(count * served // len(gpus) - len(chosen), set(near_cores))
-    chosen += picker.take(count - len(chosen), room.cores)
-    return tuple(sorted(chosen))
+def _best_gpu(node: Node, room: Room, group: Group, chosen: list[Gpu], mix: Mix | None) -> Gpu:
+    """A share goes where it fragments least. Among equals, take a device with cores nearby."""
+    advice = mix.cost(room.gap(), group) if mix and group.gpu_milli < WHOLE_GPU else None
+
+    def rank(gpu: Gpu) -> tuple[bool, int, bool, bool]:
+        free_milli = room.gpu_milli[gpu.uuid]
+        beside = sum(other.near_cores == gpu.near_cores for other in chosen)
+        cores_near = len(node.free_cores.intersection(gpu.near_cores))
+        starved = cores_near * group.gpus < (beside + 1) * group.cores
+        return bool(advice and advice[1] != free_milli), free_milli, starved, not beside
+
+    return min(room.gpus_for(group), key=rank)
 
 
-class _CorePicker:
-    def __init__(self, room: Room) -> None:
-        self._free = [core for core in room.hardware.cores if core.id in room.cores]
-        self._threads = Counter(core.physical for core in room.hardware.cores)
-        free_gpus = (gpu for gpu in room.hardware.gpus if room.gpu_milli.get(gpu.uuid))
-        self._near_free_gpus = {core for gpu in free_gpus for core in gpu.near_cores}
-
-    def take(self, count: int, within: Collection[int]) -> list[int]:
-        """Up to `count` cores, from as few NUMA nodes as will do."""
-        domains: dict[int, list[Core]] = defaultdict(list)
-        for core in self._free:
-            if core.id in within:
-                domains[core.numa].append(core)
-        taken: list[int] = []
-        while domains and (wanted := count - len(taken)) > 0:
-            _, numa = min((self._rank(cores, wanted), numa) for numa, cores in domains.items())
-            taken += self._within_domain(domains.pop(numa), wanted)
-        gone = set(taken)
-        self._free = [core for core in self._free if core.id not in gone]
-        return taken
-
-    def _rank(self, cores: list[Core], count: int) -> tuple[int, bool, bool, int]:
-        whole, _ = self._physical(cores)
-        enough_whole = not whole or sum(map(len, whole)) >= count - count % len(whole[0])
-        splits_cores = not enough_whole or (not whole and count > 1)
-        crowds_gpu = any(core.id in self._near_free_gpus for core in cores)
-        return max(0, count - len(cores)), splits_cores, crowds_gpu, len(cores)
-
-    def _within_domain(self, cores: list[Core], count: int) -> list[int]:
-        """Whole physical cores first. A remainder goes to a core that is already split."""
-        whole, split = self._physical(cores)
-        taken: list[int] = []
-        spare: list[int] = []
-        for threads in whole:
-            (taken if len(taken) + len(threads) <= count else spare).extend(threads)
-        return [*taken, *split, *spare][:count]
-
-    def _physical(self, cores: list[Core]) -> tuple[list[list[int]], list[int]]:
-        """The physical cores whose threads are all among `cores`, and the other threads."""
-        by_physical: dict[int, list[int]] = defaultdict(list)
-        for core in cores:
-            by_physical[core.physical].append(core.id)
-        whole: list[list[int]] = []
-        split: list[int] = []
-        for physical, threads in by_physical.items():
-            if len(threads) == self._threads[physical]:
-                whole.append(threads)
-            else:
-                split += threads
-        return whole, split
+def make_share(
+    node: Node, room: Room, parts: Sequence[Part], gpus: list[tuple[Gpu, int]], exclusive: bool
+) -> Share:
+    """An exclusive job holds every core, which is what keeps other jobs off the node."""
+    cores = memory_mib = ranks = 0
+    devices: list[Device] = []
+    for _, group, chunks in parts:
+        ranks += chunks * group.ranks
+        cores += chunks * group.cores
+        memory_mib += chunks * (group.memory_mib or 0)
+        for kind, count in group.devices:
+            devices += [d for d in room.devices_of(kind) if d not in devices][: chunks * count]
+    if exclusive:
+        cores, memory_mib = node.room.cores, node.room.memory_mib
+    gpu_milli: Counter[str] = Counter()
+    for gpu, milli in gpus:
+        gpu_milli[gpu.uuid] += milli
+    free_gpus = (gpu for gpu in room.hardware.gpus if gpu.uuid in node.room.gpu_milli)
+    near_free_gpus = {core for gpu in free_gpus for core in gpu.near_cores}
+    return Share(
+        node=room.node,
+        ranks=ranks,
+        threads_per_rank=min(part.group.threads_per_rank for part in parts),
+        cores=node.topology.choose(node.free_cores, cores, [g for g, _ in gpus], near_free_gpus),
+        memory_mib=memory_mib,
+        gpu_milli=dict(gpu_milli),
+        devices=tuple(devices),
+    )

@@ -4,47 +4,66 @@ A driver calls verbs with the time, then `schedule`, and then carries out `take_
 A verb that raises has changed nothing.
 """
 
-from dataclasses import dataclass
+import bisect
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from cosched.core.attempt import AttemptId
 from cosched.core.effects import Effects
+from cosched.core.fairshare import FairShare, Usage
+from cosched.core.fragmentation import Mix
 from cosched.core.job import Job, Task
-from cosched.core.node import Node
+from cosched.core.node import Node, Tenant
+from cosched.core.policy import Policy
 from cosched.core.pool import Pool
 from cosched.core.queue import Queue
-from cosched.core.request import Request
+from cosched.core.request import WHOLE_GPU, Request
+from cosched.core.reserve import Reserve
 from cosched.core.room import Room
+from cosched.core.stranding import Stranding
 
-
-@dataclass(frozen=True)
-class Defaults:
-    """For jobs that do not say."""
-
-    # None: 2 GiB, or less if some node has less than that for each of its cores.
-    memory_per_core_mib: int | None = None
-    walltime_s: int | None = None
+_MEMORY_PER_CORE_MIB = 2048
 
 
 class Cluster:
-    def __init__(self, defaults: Defaults, next_number: int = 1) -> None:
-        self.defaults = defaults
+    def __init__(self, policy: Policy, next_number: int = 1, usage: Iterable[Usage] = ()) -> None:
+        self.policy = policy
         self.next_number = next_number
         # Only the jobs that have not ended.
         self.jobs: dict[int, Job] = {}
         self.nodes: dict[str, Node] = {}
-        self.queue = Queue()
+        self.queue = Queue(policy)
+        self.fair_share = FairShare(policy, usage)
+        self.reserve = Reserve(policy)
+        self.stranding = Stranding()
+        self.mix = Mix()
         # What is free now on the nodes that take jobs, and every node as if it were empty.
-        self.free = Pool()
-        self.installed = Pool()
-        # Requests known to fit `installed`.
+        self.free = Pool(self.mix)
+        self.installed = Pool(self.mix)
+        # Whether a request fits `installed`, with and without a GPU's reserve on each node.
         self.feasible: set[Request] = set()
-        self.least_memory_per_core_mib: int | None = None
+        self.needs_reserve: dict[Request, bool] = {}
+        # Every tenant, by when its walltime ends and then by arrival.
+        self.endings: list[tuple[float, int, Tenant]] = []
+        self.frozen: dict[Tenant, None] = {}
+        self.preemptible: dict[Tenant, None] = {}
+        # Cores and thousandths of GPUs in use, by user and queue.
+        self.cores_in_queue: Counter[tuple[str, str | None]] = Counter()
+        self.gpus_in_queue: Counter[tuple[str, str | None]] = Counter()
+        # How many GPUs of each model the last pass kept ready.
+        self.ready_targets: dict[str, int] = {}
         # The jobs that wait on each job, and the jobs whose dependents need another look.
         self.dependents: dict[int, set[int]] = {}
         self.progressed: dict[int, Job] = {}
         # For a multi-node attempt, the nodes that must be ready before its script starts.
         self.unready: dict[AttemptId, set[str]] = {}
+        # For a job that names no memory.
+        self.memory_per_core_mib = 0
         self.effects = Effects()
+        self._ending_keys: dict[Tenant, tuple[float, int]] = {}
+        self._arrivals = 0
+        self._surveyed = False
 
     def take_effects(self) -> Effects:
         effects, self.effects = self.effects, Effects()
@@ -63,28 +82,114 @@ class Cluster:
         job = self.jobs[attempt.task.job]
         return job, job.live[attempt.task]
 
-    def refresh(self, node: Node) -> None:
-        """Call when a node's state changes, or it may have more room."""
-        if node.state == "up":
-            self.free.put(node.room())
-            self.queue.wake()
+    def gpu_faults(self) -> int:
+        return sum(len(node.gpu_faults) for node in self.nodes.values())
+
+    def admit(self, tenant: Tenant, now: float) -> None:
+        task, job = tenant.task, tenant.job
+        tenant.freezable = (
+            self.policy.lend
+            and job.may_freeze
+            and len(task.shares) == 1
+            and task.verdict is None
+            and task.frozen_s < self.policy.max_frozen_s
+        )
+        self.nodes[tenant.share.node].tenants[task.attempt] = tenant
+        self._index_ending(tenant)
+        if tenant.frozen:
+            self.frozen[tenant] = None
+        if job.spec.preemptible:
+            self.preemptible[tenant] = None
+        self._count_in(tenant, 1, now)
+
+    def dismiss(self, tenant: Tenant, now: float) -> None:
+        del self.nodes[tenant.share.node].tenants[tenant.task.attempt]
+        self._unindex_ending(tenant)
+        self.frozen.pop(tenant, None)
+        self.preemptible.pop(tenant, None)
+        self._count_in(tenant, -1, now)
+
+    def mark_ending(self, tenant: Tenant, now: float) -> None:
+        """Its task has a verdict."""
+        if tenant.freezable:
+            self.dismiss(tenant, now)
+            self.admit(tenant, now)
         else:
-            self.free.remove(node.record.name)
+            self._unindex_ending(tenant)
+            self._index_ending(tenant)
+
+    @contextmanager
+    def changing(self, tenants: list[Tenant], now: float) -> Iterator[None]:
+        """Keeps every index true while these tenants, or their tasks, change."""
+        for tenant in tenants:
+            self.dismiss(tenant, now)
+        yield
+        for tenant in tenants:
+            self.admit(tenant, now)
+
+    def refresh(self, node: Node) -> None:
+        """Call when a node's state, hardware or GPU faults change."""
+        node.recount()
+        self._publish(node)
+        self.queue.wake()
 
     def install(self, node: Node) -> None:
         """Call when a node is new or its hardware changes."""
         name = node.record.name
         self.nodes[name] = node
         self.installed.put(Room.empty(name, node.record.hardware))
-        self._hardware_changed()
+        self._surveyed = False
 
     def uninstall(self, name: str) -> None:
         del self.nodes[name]
         self.installed.remove(name)
         self.free.remove(name)
         self.effects.nodes[name] = None
-        self._hardware_changed()
+        self._surveyed = False
 
-    def _hardware_changed(self) -> None:
+    def survey(self) -> None:
+        """Bring up to date what follows from the installed hardware. Cheap if it already is."""
+        if self._surveyed:
+            return
+        self._surveyed = True
         self.feasible.clear()
-        self.least_memory_per_core_mib = None
+        self.needs_reserve.clear()
+        machines = [node.record.hardware for node in self.nodes.values()]
+        models = Counter(gpu.model for each in machines for gpu in each.gpus)
+        self.fair_share.totals = (
+            max(1, self.installed.cores),
+            max(1, models.total() * WHOLE_GPU),
+            max(1, sum(each.memory_mib for each in machines)),
+        )
+        # A frozen job keeps its memory, so beside GPUs the CPU jobs' default leaves half free.
+        shares = [each.memory_mib // (len(each.cores) << bool(each.gpus)) for each in machines]
+        fitting_mib = max(1, min([_MEMORY_PER_CORE_MIB, *shares]))
+        self.memory_per_core_mib = self.policy.memory_per_core_mib or fitting_mib
+        self.reserve.survey(models, self.memory_per_core_mib)
+
+    def _index_ending(self, tenant: Tenant) -> None:
+        self._arrivals += 1
+        key = self._ending_keys[tenant] = tenant.ends_at, self._arrivals
+        bisect.insort(self.endings, (*key, tenant))
+
+    def _unindex_ending(self, tenant: Tenant) -> None:
+        del self.endings[bisect.bisect_left(self.endings, self._ending_keys.pop(tenant))]
+
+    def _count_in(self, tenant: Tenant, sign: int, now: float) -> None:
+        share, record = tenant.share, tenant.job.record
+        node = self.nodes[share.node]
+        node.count_in(tenant, sign)
+        self._publish(node)
+        cores, gpu_milli = sign * len(share.cores), sign * sum(share.gpu_milli.values())
+        self.cores_in_queue[record.owner.name, record.spec.queue] += cores
+        self.gpus_in_queue[record.owner.name, record.spec.queue] += gpu_milli
+        held = 0 if tenant.frozen else cores, gpu_milli, sign * share.memory_mib
+        for usage in self.fair_share.charge(record.owner.name, record.spec.account, held, now):
+            self.effects.usage[usage.name] = usage
+
+    def _publish(self, node: Node) -> None:
+        self.stranding.changed[node] = None
+        if node.state == "up":
+            self.free.put(node.room)
+        else:
+            self.free.remove(node.record.name)

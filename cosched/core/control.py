@@ -32,18 +32,20 @@ def control(
         case "cancel":
             reason = f"cancelled by {caller.user.name}"
             for task in running:
-                lifecycle.stop(cluster, task, State.CANCELLED, reason)
+                lifecycle.stop(cluster, task, State.CANCELLED, reason, now)
             lifecycle.drop(cluster, job, mask, reason, now)
         case "requeue":
             if not running:
                 raise CoschedError(f"job {target} is not running, so there is nothing to requeue")
             for task in running:
-                lifecycle.stop(cluster, task, State.PENDING, f"requeued by {caller.user.name}")
+                reason = f"requeued by {caller.user.name}"
+                lifecycle.stop(cluster, task, State.PENDING, reason, now)
         case "hold":
             if not mask & job.waiting:
                 raise CoschedError(f"job {target} is already running; cancel or requeue it")
             holder: Holder = "owner" if caller.user.uid == owner.uid else "administrator"
             _hold(cluster, job, target, holder)
+            cluster.queue.offer(job)
         case "release":
             _release(cluster, job, target, caller)
 

@@ -77,6 +77,8 @@ def _pairs_tasks(spec: JobSpec, dependency: Dependency, parent: Job) -> bool:
 
 def _met(dependency: Dependency, parent: Job) -> bool | None:
     """None while it is still open."""
+    if dependency.on.task is not None and dependency.on in parent.live:
+        return (dependency.kind == "after" and parent.live[dependency.on].attempts > 0) or None
     mask = parent.mask(dependency.on)
     failed = bool(parent.failed & mask)
     ended = not mask & ~(parent.succeeded | parent.failed)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from cosched.core.attempt import AttemptId, Share
+from cosched.core.fairshare import Usage
 from cosched.core.job import JobRecord, Task
 from cosched.core.node import NodeRecord
 from cosched.core.spec import JobId
@@ -24,6 +25,17 @@ class Stop:
 
 
 @dataclass(frozen=True, slots=True)
+class Assign:
+    """Run on these cores, or with None, be frozen. Only the highest number counts."""
+
+    node: str
+    attempt: AttemptId
+    number: int
+    cores: tuple[int, ...] | None
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
 class Forget:
     """The attempt's ending is stored, so the agent may drop it."""
 
@@ -31,7 +43,7 @@ class Forget:
     attempt: AttemptId
 
 
-Order = Launch | Stop | Forget
+Order = Launch | Assign | Stop | Forget
 
 
 @dataclass(slots=True)
@@ -40,4 +52,5 @@ class Effects:
     tasks: dict[JobId, Task] = field(default_factory=dict)
     # None removes the node.
     nodes: dict[str, NodeRecord | None] = field(default_factory=dict)
+    usage: dict[str, Usage] = field(default_factory=dict)
     orders: list[Order] = field(default_factory=list)

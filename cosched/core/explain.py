@@ -1,29 +1,37 @@
-"""Why a job waits: a few words for a list, or a few sentences for `cosched why`."""
+"""Why a job waits or is frozen: a few words for a list, or a few sentences for `cosched why`."""
 
+import math
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from msgspec.structs import replace
+
+from cosched.core import backfill, lending, starting
+from cosched.core.backfill import Reservation
 from cosched.core.cluster import Cluster
-from cosched.core.job import Job, Task
-from cosched.core.placement import place
-from cosched.core.pool import Pool
-from cosched.core.request import Request
-from cosched.core.room import Room
+from cosched.core.job import Job, JobRecord, Task
+from cosched.core.limits import over_limit
+from cosched.core.placement import in_order, place
+from cosched.core.queue import Lane, Shape
+from cosched.core.request import Group, Request
 from cosched.core.shortage import never_fits, short_now
 from cosched.core.spec import JobId
 from cosched.core.submit import is_feasible
-from cosched.core.units import plural
+from cosched.core.units import format_duration, plural
+from cosched.core.views import Views
 
 _NAMED = 5
 
 
 class Explainer:
-    """Good for one state of the cluster. Jobs with equal requests share an answer."""
+    """Good for one state of the cluster. Jobs of one shape share an answer."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, now: float) -> None:
         self._cluster = cluster
-        self._by_request: dict[Request, tuple[str, str]] = {}
-        self._usable: Pool | None = None
+        self._now = now
+        self._views = Views(cluster)
+        self._by_shape: dict[tuple[Request, bool, bool], tuple[str, str] | None] = {}
 
     def waiting(self, job: Job, target: JobId) -> tuple[str, str]:
         """A few words and a sentence, for the waiting tasks that `target` stands for."""
@@ -43,68 +51,146 @@ class Explainer:
         if job.throttled:
             limit = plural(job.running, "task")
             return "array throttle", f"the array runs at most {limit} at a time"
-        request = job.spec.request
-        if request not in self._by_request:
-            self._by_request[request] = self._for_resources(request)
-        return self._by_request[request]
+        shape = self._cluster.queue.shape_of(job)
+        if limit_passed := over_limit(self._cluster, Lane.of(job), shape):
+            return (
+                "queue limit",
+                f"queue {job.spec.queue} lets one user hold {limit_passed} at a time",
+            )
+        key = shape.request, shape.can_freeze, shape.can_evict
+        if key not in self._by_shape:
+            self._by_shape[key] = self._for_resources(shape)
+        return self._by_shape[key] or self._behind_reservation(job)
 
     def running(self, task: Task) -> str:
         """Empty if there is nothing to remark."""
         nodes = self._cluster.nodes
         silent = _some([name for name in sorted(task.occupied) if not nodes[name].connected])
-        remarks = [f"ending: {task.reason or task.verdict}"] if task.verdict else []
-        return "; ".join([*remarks, *([f"no word from {silent}"] if silent else [])])
+        remarks = [f"ending: {task.reason or task.verdict}" if task.verdict else task.reason]
+        return "; ".join(filter(None, [*remarks, silent and f"no word from {silent}"]))
 
-    def context(self, job: Job) -> list[str]:
+    def about_frozen(self, task: Task) -> Iterator[str]:
+        share = task.shares[0]
+        node = self._cluster.nodes[share.node]
+        missing = len(share.cores) - node.room.cores
+        delay_s = lending.thaw_delay_s(node, missing - node.room.owed_cores, self._now)
+        when = f", in {format_duration(delay_s)} at most by walltimes" if delay_s < math.inf else ""
+        yield f"It goes on when {share.node} has {plural(len(share.cores), 'core')} free{when}."
+        left_s = self._cluster.policy.max_frozen_s - task.frozen_for(self._now)
+        turn = f"In {format_duration(left_s)} it will go" if left_s > 0 else "It now goes"
+        yield f"{turn} before GPU jobs too. Its walltime is stopped meanwhile."
+        yield "A job submitted with --no-freeze borrows no cores, and is never frozen."
+
+    def about_start(self, job: Job) -> Iterator[str]:
         """What stands between a job that is able to start and its resources."""
-        if job.next_to_start() is None:
-            return []
         cluster = self._cluster
-        lines = []
-        able = [
+        shape = cluster.queue.shape_of(job)
+        if job.next_to_start() is None or over_limit(cluster, Lane.of(job), shape):
+            return
+        able = (
             cluster.nodes[name]
             for name, room in cluster.installed.rooms.items()
             if any(room.capacity(group) for group in job.spec.request.groups)
-        ]
-        if holders := sorted({a.task for node in able for a in node.shares}, key=_in_order):
-            lines.append(f"Running on the nodes that could hold it: {_some(holders)}.")
+        )
         for node in islice((node for node in able if node.state != "up"), _NAMED):
             reason = f" ({node.record.drain_reason})" if node.record.drain_reason else ""
-            lines.append(f"Node {node.record.name} is {node.state}{reason}.")
-        rank = (-job.spec.priority, job.number)
-        ahead = sum(
-            (-other.spec.priority, other.number) < rank and other.next_to_start() is not None
-            for other in cluster.jobs.values()
-        )
-        if ahead:
-            lines.append(f"Ahead of it in the queue: {plural(ahead, 'job')}.")
-        return lines
+            yield f"Node {node.record.name} is {node.state}{reason}."
+        if plan := self._plan_behind_head(job, shape):
+            if blockers := list(dict.fromkeys(tenant.task.id for tenant in plan.in_the_way)):
+                yield f"In its way: {plural(len(blockers), 'job')} ({_some(blockers)})."
+            yield self._estimate(job, shape, plan)
+            yield from self._free_layout(job, plan)
 
-    def _for_resources(self, request: Request) -> tuple[str, str]:
-        cluster = self._cluster
+    def _for_resources(self, shape: Shape) -> tuple[str, str] | None:
+        """None if there is room."""
+        cluster, request = self._cluster, shape.request
         if not is_feasible(cluster, request):
             cause = never_fits(cluster.installed, request)
             return "no longer fits", f"the nodes have changed, and now {cause}"
-        if place(cluster.free, request):
-            return "about to start", "it fits, and starts in the next scheduling pass"
-        if place(self._usable_nodes(), request) is None:
+        if starting.find_room(cluster, self._views, shape, self._now):
+            return None
+        if starting.find_room(cluster, self._views, shape, self._now, reserve=False):
+            advice = (
+                "" if shape.gpu_milli else "; only a job that can be frozen or preempted borrows"
+            )
+            return "kept for GPUs", f"what is free is kept for GPU jobs{advice}"
+        rooms = list(cluster.free.rooms.values())
+        if place(request, in_order(rooms)) and any(room.owed_cores for room in rooms):
+            return "behind frozen jobs", "the free cores are kept for frozen jobs to go on"
+        some_are_out = len(rooms) < len(cluster.nodes) or cluster.gpu_faults()
+        if some_are_out and not backfill.reserve(cluster, self._views, shape, self._now):
             states = Counter(node.state for node in cluster.nodes.values() if node.state != "up")
             out = [f"{plural(count, 'node')} {state}" for state, count in states.items()]
-            if faults := sum(len(node.gpu_faults) for node in cluster.nodes.values()):
-                out.append(f"{plural(faults, 'GPU')} faulty")
+            out += [f"{plural(cluster.gpu_faults(), 'GPU')} faulty"] * bool(cluster.gpu_faults())
             return "nodes out of service", f"it needs what is out of service: {', '.join(out)}"
-        resource, sentence = short_now(cluster.free, request)
+        view = backfill.future_view(self._views, shape, honour_reserve=False)
+        resource, sentence = short_now([view(room) for room in rooms], request)
         return f"waiting for {resource}", sentence
 
-    def _usable_nodes(self) -> Pool:
-        """The nodes that take jobs, as they would be if every job ended."""
-        if self._usable is None:
-            self._usable = Pool()
-            for name, free in self._cluster.free.rooms.items():
-                room = Room.empty(name, free.hardware)
-                room.gpu_milli = {uuid: room.gpu_milli[uuid] for uuid in free.gpu_milli}
-                self._usable.put(room)
-        return self._usable
+    def _behind_reservation(self, job: Job) -> tuple[str, str]:
+        heads = [head.job for head in self._cluster.queue.heads if head and head.job is not job]
+        if not heads:
+            return "about to start", "it fits, and starts in the next scheduling pass"
+        ahead = min(heads, key=lambda other: other.wants_gpus != job.wants_gpus).number
+        sentence = f"it fits, but would delay job {ahead}, which has a reservation"
+        return f"behind job {ahead}", f"{sentence}; a shorter --time may let it go first"
+
+    def _plan_behind_head(self, job: Job, shape: Shape) -> Reservation | None:
+        """If it cannot end before its queue's head starts, it goes around the head's share."""
+        cluster, now = self._cluster, self._now
+        own = backfill.reserve(cluster, self._views, shape, now)
+        head = cluster.queue.heads[shape.goes_first]
+        if own is None or head is None or head.job is job:
+            return own
+        first = backfill.reserve(cluster, self._views, head.shape, now)
+        if first is None or (own.at < math.inf and first.allows(job.spec.walltime_s, own.at)):
+            return own
+        view = backfill.future_view(self._views, shape, not own.takes_reserve)
+        beside = backfill.plan(
+            cluster, lambda room: first.narrow(view(room)), shape, backfill.by_walltime(cluster)
+        )
+        after_head = max(own.at, first.at + (head.job.spec.walltime_s or math.inf))
+        if beside and beside.at <= after_head:
+            return beside
+        own.at, own.in_the_way = after_head, own.in_the_way + first.in_the_way
+        return own
+
+    def _estimate(self, job: Job, shape: Shape, plan: Reservation) -> str:
+        head = self._cluster.queue.heads[shape.goes_first]
+        if head is None or head.job is job:
+            place_in_queue = "It is first in its queue, and has a reservation."
+        else:
+            place_in_queue = (
+                f"Ahead of it in its queue: {plural(self._ahead(job, head.job), 'job')}."
+            )
+        if plan.at == math.inf:
+            return f"{place_in_queue} No estimated start: a job in its way has no walltime."
+        wait = format_duration(plan.at - self._now)
+        caveat = "" if head is None or head.job is job else ", counting only the first of those"
+        return f"{place_in_queue} Estimated start: in {wait}, by walltimes{caveat}."
+
+    def _ahead(self, job: Job, head: Job) -> int:
+        def rank(other: Job) -> tuple[float, ...]:
+            user, account, _ = Lane.of(other)
+            use = self._cluster.fair_share.standing(user, account, self._now)
+            return other is not head, -other.spec.priority, *use, other.number
+
+        own = rank(job)
+        rivals = (j for j in self._cluster.jobs.values() if j.wants_gpus == job.wants_gpus)
+        return sum(rank(other) < own and other.next_to_start() is not None for other in rivals)
+
+    def _free_layout(self, job: Job, plan: Reservation) -> Iterator[str]:
+        request = job.spec.request
+        groups = tuple(_as_free_ranks(group) for group in request.groups)
+        if groups == request.groups and not request.exclusive:
+            return
+        spec = replace(job.spec, request=Request(groups=groups), array=None)
+        loose = Job(JobRecord(0, job.record.owner, spec, self._now))
+        sooner = self._plan_behind_head(job, Shape(loose, self._cluster.policy))
+        if sooner and sooner.at < plan.at:
+            wait_s = sooner.at - self._now
+            when = f"in {format_duration(wait_s)}" if wait_s >= 1 else "now"
+            yield f"With a free rank layout (--ranks {request.ranks} alone) it could start {when}."
 
 
 def is_held(job: Job, target: JobId) -> bool:
@@ -112,10 +198,21 @@ def is_held(job: Job, target: JobId) -> bool:
     return bool(job.record.held_by) or not job.waiting & job.mask(target) & ~job.held
 
 
-def _in_order(task_id: JobId) -> tuple[int, int]:
-    return task_id.job, task_id.task or 0
+def _as_free_ranks(group: Group) -> Group:
+    ranks = group.ranks
+    if group.host or group.devices or group.cores % ranks or group.gpus % ranks:
+        return group
+    return replace(
+        group,
+        count=group.count * ranks,
+        ranks=1,
+        cores=group.cores // ranks,
+        gpus=group.gpus // ranks,
+        memory_mib=math.ceil((group.memory_mib or 1) / ranks),
+        own_node=False,
+    )
 
 
-def _some(things: list[str] | list[JobId]) -> str:
+def _some(things: Sequence[object]) -> str:
     more = f" and {len(things) - _NAMED} more" if len(things) > _NAMED else ""
     return ", ".join(map(str, things[:_NAMED])) + more

@@ -4,7 +4,7 @@ An array's tasks are bits until they start, so a waiting task costs no record. T
 are stored: a new field needs a default.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
 from typing import Literal
 
@@ -18,6 +18,7 @@ class State(StrEnum):
     PENDING = "pending"
     HELD = "held"
     RUNNING = "running"
+    FROZEN = "frozen"
     COMPLETED = "completed"
     FAILED = "failed"
     OUT_OF_MEMORY = "out_of_memory"
@@ -27,7 +28,7 @@ class State(StrEnum):
 
     @property
     def final(self) -> bool:
-        return self not in (State.PENDING, State.HELD, State.RUNNING)
+        return self not in (State.PENDING, State.HELD, State.RUNNING, State.FROZEN)
 
 
 Holder = Literal["owner", "administrator"]
@@ -45,7 +46,7 @@ class Caller(Struct, frozen=True):
 
 class Task(Struct, omit_defaults=True):
     id: JobId
-    # Never HELD: a hold is `held_by`, here or on the job.
+    # Never HELD or FROZEN: those are `held_by`, here or on the job, and `frozen_at`.
     state: State = State.PENDING
     held_by: Holder | None = None
     attempts: int = 0
@@ -62,6 +63,24 @@ class Task(Struct, omit_defaults=True):
     ended_at: float | None = None
     cpu_s: float = 0
     peak_memory_mib: int = 0
+    # How often its cores have changed: see `orders`.
+    revision: int = 0
+    frozen_at: float | None = None
+    # Up to its last thaw.
+    frozen_s: float = 0
+    # The start and the seconds of its latest freezes.
+    freezes: tuple[tuple[float, float], ...] = ()
+    stranded_gpu_s: float = 0
+    # When it was given its verdict.
+    stopped_at: float | None = None
+
+    def end_freeze(self, now: float) -> None:
+        if self.frozen_at is not None:
+            self.freezes = (*self.freezes[-9:], (self.frozen_at, max(0, now - self.frozen_at)))
+            self.frozen_s, self.frozen_at = self.frozen_for(now), None
+
+    def frozen_for(self, now: float) -> float:
+        return self.frozen_s + (0 if self.frozen_at is None else max(0, now - self.frozen_at))
 
     @property
     def attempt(self) -> AttemptId:
@@ -91,27 +110,31 @@ class JobRecord(Struct, omit_defaults=True):
 class Job:
     """A job's record, and the sets of task indices that follow from its tasks' records."""
 
-    def __init__(self, record: JobRecord, tasks: Iterable[Task] = ()) -> None:
+    def __init__(
+        self,
+        record: JobRecord,
+        live: Iterable[Task] = (),
+        succeeded: Sequence[int] = (),
+        failed: Sequence[int] = (),
+    ) -> None:
+        """`succeeded` and `failed` are the indices of the ended tasks that have records."""
         self.record = record
         self.number = record.number
         self.spec = record.spec
         self.indices = self.spec.array.indices() if self.spec.array else 1
+        request = self.spec.request
+        self.wants_gpus = any(group.gpus for group in request.groups)
+        # If it also lands on one node. A frozen job would idle its devices.
+        devices = self.wants_gpus or any(group.devices for group in request.groups)
+        self.may_freeze = not (devices or request.exclusive or self.spec.no_freeze)
         # The tasks that have a record and have not ended.
-        self.live: dict[JobId, Task] = {}
-        succeeded, failed = [], []
-        for task in tasks:
-            if not task.state.final:
-                self.live[task.id] = task
-            elif task.state is State.COMPLETED:
-                succeeded.append(task.id)
-            else:
-                failed.append(task.id)
-        running = [task.id for task in self.live.values() if task.state is State.RUNNING]
+        self.live = {task.id: task for task in live}
+        running = [task.id.task or 0 for task in self.live.values() if task.state is State.RUNNING]
         self.running = len(running)
         self.succeeded = _bitset(succeeded)
         self.failed = _bitset(failed) | int.from_bytes(record.dropped, "little")
         self.waiting = self.indices & ~(self.succeeded | self.failed | _bitset(running))
-        self.held = _bitset([task.id for task in self.live.values() if task.held_by])
+        self.held = _bitset([task.id.task or 0 for task in self.live.values() if task.held_by])
         # Dependencies not yet met, by the job that they are on.
         self.unmet: dict[int, list[Dependency]] = {}
         # The tasks that each `aftercorr` parent still holds back.
@@ -142,17 +165,24 @@ class Job:
         return self.live[task_id]
 
     def live_tasks(self, mask: int) -> list[Task]:
-        return [task for task in self.live.values() if mask == self.indices or mask & task.bit]
+        """Linear in the tasks, however large the array: one task is looked up, not searched for."""
+        if mask == self.indices or not mask:
+            return list(self.live.values()) if mask else []
+        if mask == 1 << (highest := mask.bit_length() - 1):
+            return [task] if (task := self.live.get(self.task_id(highest))) else []
+        octets = mask.to_bytes(self.indices.bit_length() // 8 + 1, "little")
+        indices = ((task, task.id.task or 0) for task in self.live.values())
+        return [task for task, index in indices if octets[index // 8] >> index % 8 & 1]
 
     def next_to_start(self) -> JobId | None:
-        if self.record.held_by or self.throttled:
+        if not self.waiting or self.record.held_by or self.throttled:
             return None
-        if any(parent not in self.gated for parent in self.unmet):
+        if self.unmet and any(parent not in self.gated for parent in self.unmet):
             return None
         ready = self.waiting & ~self.held
         for gated in self.gated.values():
             ready &= ~gated
-        return self.task_id(next(set_bits(ready))) if ready else None
+        return self.task_id((ready & -ready).bit_length() - 1) if ready else None
 
 
 def bit_of(task_id: JobId) -> int:
@@ -167,9 +197,8 @@ def set_bits(bitset: int) -> Iterator[int]:
         bitset ^= lowest
 
 
-def _bitset(task_ids: list[JobId]) -> int:
+def _bitset(indices: Sequence[int]) -> int:
     """Built in one buffer: OR-ing a million bits one at a time would copy the set each time."""
-    indices = [task_id.task or 0 for task_id in task_ids]
     buffer = bytearray(max(indices, default=0) // 8 + 1)
     for index in indices:
         buffer[index // 8] |= 1 << index % 8

@@ -4,11 +4,11 @@ A task stays running, and keeps each share, until that share's node reports it c
 verdict stands, so a cancel that races with an exit frees everything once.
 """
 
+from cosched.core import orders
 from cosched.core.attempt import AttemptId, Ending, Share
 from cosched.core.cluster import Cluster
-from cosched.core.effects import Launch, Stop
 from cosched.core.job import Job, State, Task, set_bits
-from cosched.core.node import Node
+from cosched.core.node import Node, Tenant
 from cosched.core.spec import JobId
 
 MAX_NODE_FAULTS = 5
@@ -16,13 +16,14 @@ MAX_NODE_FAULTS = 5
 
 def start(
     cluster: Cluster, job: Job, task_id: JobId, shares: tuple[Share, ...], now: float
-) -> None:
+) -> Task:
     earlier = job.task(task_id)
     task = job.live[task_id] = Task(
         task_id,
         State.RUNNING,
         attempts=earlier.attempts + 1,
         node_faults=earlier.node_faults,
+        stranded_gpu_s=earlier.stranded_gpu_s,
         shares=shares,
         occupied={share.node for share in shares},
         started_at=now,
@@ -32,34 +33,22 @@ def start(
     if job.record.started_at is None:
         job.record.started_at = now
         cluster.save_job(job)
-    occupy(cluster, task)
-    for share in shares:
-        room = cluster.free.rooms[share.node].copy()
-        room.take(share)
-        cluster.free.put(room)
-        send_order(cluster, task.attempt, share.node)
+    for tenant in occupy(cluster, job, task, now):
+        orders.send(cluster, tenant)
     cluster.save_task(task)
     cluster.progressed[job.number] = job
+    return task
 
 
-def occupy(cluster: Cluster, task: Task) -> None:
-    for share in task.shares:
-        if share.node in task.occupied:
-            cluster.nodes[share.node].shares[task.attempt] = share
+def occupy(cluster: Cluster, job: Job, task: Task, now: float) -> list[Tenant]:
+    tenants = [Tenant(job, task, share) for share in task.shares if share.node in task.occupied]
+    for tenant in tenants:
+        cluster.admit(tenant, now)
+    if task.revision:
+        cluster.nodes[task.shares[0].node].yielding.add(task.attempt)
     if len(task.shares) > 1 and task.verdict is None:
         cluster.unready[task.attempt] = {share.node for share in task.shares[1:]}
-
-
-def send_order(cluster: Cluster, attempt: AttemptId, node: str) -> None:
-    """Tell a node to launch or to stop, whichever is due. Saying it again is harmless.
-
-    The head goes last, so a script never starts while one of its nodes may still fail to.
-    """
-    job, task = cluster.task_of(attempt)
-    if task.verdict is not None:
-        cluster.effects.orders.append(Stop(node, attempt, task.reason))
-    elif node != task.shares[0].node or attempt not in cluster.unready:
-        cluster.effects.orders.append(Launch(node, attempt, job.record, task.shares))
+    return tenants
 
 
 def node_ready(cluster: Cluster, attempt: AttemptId, node: str) -> None:
@@ -67,33 +56,38 @@ def node_ready(cluster: Cluster, attempt: AttemptId, node: str) -> None:
         cluster.unready[attempt].remove(node)
         if not cluster.unready[attempt]:
             del cluster.unready[attempt]
-            send_order(cluster, attempt, cluster.task_of(attempt)[1].shares[0].node)
+            head = cluster.nodes[cluster.task_of(attempt)[1].shares[0].node].tenants[attempt]
+            orders.send(cluster, head, launched=head.confirmed >= 0)
 
 
-def stop(cluster: Cluster, task: Task, verdict: State, reason: str) -> None:
+def stop(cluster: Cluster, task: Task, verdict: State, reason: str, now: float) -> None:
     """Decide how a running task ends. Only a cancel replaces a verdict, and only a requeue."""
     if task.verdict is None or (task.verdict, verdict) == (State.PENDING, State.CANCELLED):
-        task.verdict, task.reason = verdict, reason
+        tenants = [cluster.nodes[node].tenants[task.attempt] for node in sorted(task.occupied)]
+        task.verdict, task.reason, task.stopped_at = verdict, reason, now
         cluster.unready.pop(task.attempt, None)
         cluster.save_task(task)
-        for node in sorted(task.occupied):
-            send_order(cluster, task.attempt, node)
+        for tenant in tenants:
+            cluster.mark_ending(tenant, now)
+            orders.send(cluster, tenant)
 
 
 def vacate(cluster: Cluster, node: Node, attempt: AttemptId, ending: Ending, now: float) -> None:
-    """The attempt has left the node. The caller refreshes the node."""
-    job, task = cluster.task_of(attempt)
-    name = node.record.name
-    del node.shares[attempt]
+    """The attempt has left the node."""
+    tenant = node.tenants[attempt]
+    job, task, name = tenant.job, tenant.task, node.record.name
+    cluster.dismiss(tenant, now)
+    cluster.queue.wake()
+    orders.let_go(cluster, node, tenant)
+    task.end_freeze(now - ending.age_s)
     task.occupied.remove(name)
     task.cpu_s += ending.cpu_s
     task.peak_memory_mib += ending.peak_memory_mib
     if name == task.shares[0].node:
         task.exit_code = ending.exit_code
     if task.verdict is None:
-        stop(cluster, task, *_judge(job, task, name, ending))
-    elif (task.verdict, ending.cause) == (State.FAILED, "out_of_memory"):
-        # A rank's death on another node often reaches mpirun before it reaches the daemon.
+        stop(cluster, task, *_judge(job, task, name, ending), now)
+    elif _overrules(task, ending, now):
         task.verdict, task.reason = _judge(job, task, name, ending)
     cluster.save_task(task)
     if task.occupied:
@@ -107,6 +101,18 @@ def vacate(cluster: Cluster, node: Node, attempt: AttemptId, ending: Ending, now
     else:
         _end_task(cluster, job, task, task.verdict, max(task.started_at or 0, now - ending.age_s))
     _after_change(cluster, job, now)
+
+
+def _overrules(task: Task, ending: Ending, now: float) -> bool:
+    """Whether an ending that arrives after the verdict is the truer cause."""
+    if task.verdict is State.FAILED:
+        # A rank's death on another node often reaches mpirun before it reaches the daemon.
+        return ending.cause == "out_of_memory"
+    if task.verdict is State.PENDING and (ending.cause, ending.exit_code) == ("exited", 0):
+        return True  # It finished before the stop reached it, and must not run twice.
+    by_itself = ending.cause in ("exited", "timeout", "out_of_memory")
+    ordered = task.verdict in (State.CANCELLED, State.PENDING)
+    return by_itself and ordered and now - ending.age_s < (task.stopped_at or 0)
 
 
 def _judge(job: Job, task: Task, node: str, ending: Ending) -> tuple[State, str]:
@@ -172,5 +178,4 @@ def _after_change(cluster: Cluster, job: Job, now: float) -> None:
     if job.ended:
         job.record.ended_at = now
         del cluster.jobs[job.number]
-    else:
-        cluster.queue.offer(job)
+    cluster.queue.offer(job)

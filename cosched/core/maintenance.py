@@ -38,6 +38,6 @@ def maintain(
 def _remove(cluster: Cluster, node: Node, caller: Caller, now: float) -> None:
     """The administrator's word is the proof that the node's jobs have ended."""
     ending = Ending("lost", message=f"{caller.user.name} removed the node")
-    for attempt in list(node.shares):
+    for attempt in list(node.tenants):
         lifecycle.vacate(cluster, node, attempt, ending, now)
     cluster.uninstall(node.record.name)

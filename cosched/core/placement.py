@@ -1,97 +1,93 @@
-"""Which nodes a request goes to.
+"""How many chunks of a request go to which nodes. `binding` then chooses the ids.
 
-Placement is greedy: the most constrained group first, on one node if it can be, else on the
-emptiest. It never changes the pool.
+Placement is greedy: the most constrained group first, on one node if it can be. It changes no room.
 """
 
-from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from cosched.core.attempt import Share
-from cosched.core.binding import carve
-from cosched.core.pool import Pool
 from cosched.core.request import Group, Request
 from cosched.core.room import Room
 
+# The rooms to try for a group, best first. The flag asks for the tightest fit, not the most room.
+Candidates = Callable[[Group, bool], Iterable[Room]]
 
-def place(pool: Pool, request: Request) -> tuple[Share, ...] | None:
-    """One share for each node, the head's first; None if the request does not fit now."""
-    plan = _Plan(pool, request.exclusive)
-    nodes_of: dict[int, list[str]] = {}
-    for position, group in sorted(enumerate(request.groups), key=lambda g: _ease(g[1])):
-        layout = plan.lay_out(group)
-        if layout is None:
+
+class Part(NamedTuple):
+    node: str
+    group: Group
+    chunks: int
+
+
+def place(request: Request, candidates: Candidates, *, one_node: bool = False) -> list[Part] | None:
+    """The parts in the groups' order, or None if the request does not fit.
+
+    `one_node` keeps each group together.
+    """
+    groups = request.groups
+    if len(groups) == 1:
+        return _lay_out(groups[0], candidates, one_node)
+    left: dict[str, Room] = {}
+    owned: set[str] = set()
+
+    def remaining(group: Group, tightest_first: bool) -> Iterable[Room]:
+        for room in candidates(group, tightest_first):
+            if room.node not in (left if group.own_node else owned):
+                seen[room.node] = left.get(room.node, room)
+                yield seen[room.node]
+
+    seen: dict[str, Room] = {}
+    parts_of: dict[int, list[Part]] = {}
+    for position, group in sorted(enumerate(groups), key=lambda entry: _ease(entry[1])):
+        parts = _lay_out(group, remaining, one_node)
+        if parts is None:
             return None
-        for room, chunks in layout:
-            plan.add(room, group, chunks)
-        nodes_of[position] = [room.node for room, _ in layout]
-    nodes = dict.fromkeys(node for position in sorted(nodes_of) for node in nodes_of[position])
-    shares = [plan.shares[node] for node in nodes]
-    if request.exclusive:
-        shares = [_whole_node(pool.rooms[share.node], share) for share in shares]
-    return tuple(shares)
+        parts_of[position] = parts
+        for part in parts:
+            left[part.node] = without(seen[part.node], part)
+        owned.update(part.node for part in parts if group.own_node)
+    return [part for position in sorted(parts_of) for part in parts_of[position]]
+
+
+def in_order(rooms: list[Room]) -> Candidates:
+    return lambda _group, _tightest_first: rooms
+
+
+def without(room: Room, part: Part) -> Room:
+    """What a part leaves. Shares come from the fullest devices, which leaves the most."""
+    group, chunks = part.group, part.chunks
+    memory_mib = chunks * (group.memory_mib or 0)
+    left = room.offering(room.cores - chunks * group.cores, room.memory_mib - memory_mib)
+    pieces = chunks * group.gpus
+    taken = {}
+    for gpu in sorted(room.gpus_for(group) if pieces else (), key=lambda g: room.gpu_milli[g.uuid]):
+        count = min(pieces, room.gpu_milli[gpu.uuid] // group.gpu_milli)
+        taken[gpu.uuid] = count * group.gpu_milli
+        pieces -= count
+    left.add_gpus(taken, -1)
+    for kind, count in group.devices:
+        left.devices -= set(room.devices_of(kind)[: chunks * count])
+    return left
+
+
+def _lay_out(group: Group, candidates: Candidates, one_node: bool) -> list[Part] | None:
+    count = group.count
+    if count == 1 or not group.own_node:
+        for room in candidates(group, True):
+            if room.capacity(group) >= count:
+                return [Part(room.node, group, count)]
+        if count == 1 or one_node:
+            return None
+    parts = []
+    for room in candidates(group, group.own_node):
+        if chunks := min(room.capacity(group), count):
+            parts.append(Part(room.node, group, chunks))
+            count -= chunks
+            if not count:
+                return parts
+    return None
 
 
 def _ease(group: Group) -> tuple[int, ...]:
     named = (group.host is None, not group.devices, group.gpu_model is None)
     return *named, -group.gpus * group.gpu_milli, -group.cores, -(group.memory_mib or 0)
-
-
-class _Plan:
-    """The shares chosen so far, over private copies of the rooms that they come from."""
-
-    def __init__(self, pool: Pool, exclusive: bool) -> None:
-        self.shares: dict[str, Share] = {}
-        self._pool = pool
-        self._exclusive = exclusive
-        self._left: dict[str, Room] = {}
-        self._owned: set[str] = set()
-
-    def lay_out(self, group: Group) -> list[tuple[Room, int]] | None:
-        one_each = group.own_node or group.count == 1
-        if not one_each:
-            for room in self._pool.candidates(group, tightest_first=True):
-                if self._capacity(room, group) >= group.count:
-                    return [(room, group.count)]
-        layout: list[tuple[Room, int]] = []
-        missing = group.count
-        for room in self._pool.candidates(group, tightest_first=one_each):
-            if chunks := min(self._capacity(room, group), 1 if one_each else missing):
-                layout.append((room, chunks))
-                missing -= chunks
-                if not missing:
-                    return layout
-        return None
-
-    def add(self, room: Room, group: Group, chunks: int) -> None:
-        left = self._left.setdefault(room.node, room.copy())
-        share = carve(left, group, chunks)
-        left.take(share)
-        earlier = self.shares.get(room.node)
-        self.shares[room.node] = _merge(earlier, share) if earlier else share
-        if group.own_node:
-            self._owned.add(room.node)
-
-    def _capacity(self, room: Room, group: Group) -> int:
-        taken = room.node in (self.shares if group.own_node else self._owned)
-        if taken or (self._exclusive and not room.unused):
-            return 0
-        return self._left.get(room.node, room).capacity(group)
-
-
-def _merge(first: Share, second: Share) -> Share:
-    return Share(
-        node=first.node,
-        ranks=first.ranks + second.ranks,
-        threads_per_rank=min(first.threads_per_rank, second.threads_per_rank),
-        cores=tuple(sorted(first.cores + second.cores)),
-        memory_mib=first.memory_mib + second.memory_mib,
-        gpu_milli=dict(Counter(first.gpu_milli) + Counter(second.gpu_milli)),
-        devices=first.devices + second.devices,
-    )
-
-
-def _whole_node(room: Room, share: Share) -> Share:
-    """Holding every core is what keeps other jobs off the node."""
-    return replace(share, cores=tuple(sorted(room.cores)), memory_mib=room.memory_mib)

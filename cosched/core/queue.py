@@ -1,58 +1,161 @@
-"""Jobs that could start, grouped by request so that one failed placement rules out all alike."""
+"""Jobs that could start, by shape, then by whose they are, then by walltime.
+
+One failed placement rules out a whole shape, which then sleeps until there is more room. So no
+pass sorts or scans the waiting jobs. A job that can no longer start drops out when it is next seen.
+"""
 
 import heapq
-from collections.abc import Iterator
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from cosched.core.job import Job
-from cosched.core.request import Request
+from cosched.core.policy import Policy
+from cosched.core.request import WHOLE_GPU, Request
 
 _Entry = tuple[int, int, Job]
+# Lower goes first: priority, the account's and the user's past use, and age.
+Rank = tuple[int, float, float, int]
+
+
+class Lane(NamedTuple):
+    user: str
+    account: str | None
+    queue: str | None
+
+    @classmethod
+    def of(cls, job: Job) -> "Lane":
+        return cls(job.record.owner.name, job.spec.account, job.spec.queue)
+
+
+class Shape:
+    """All that placement looks at in a job."""
+
+    def __init__(self, job: Job, policy: Policy) -> None:
+        self.request = request = job.spec.request
+        self.cores = request.cores
+        self.gpu_milli = round(request.gpus * WHOLE_GPU)
+        self.alone = request.exclusive or policy.one_job_a_node
+        self.goes_first = job.wants_gpus and policy.gpus_first
+        first = request.groups[0]
+        can_be_one_node = len(request.groups) == 1 and (first.count == 1 or not first.own_node)
+        self.can_freeze = policy.lend and job.may_freeze and can_be_one_node
+        self.can_evict = policy.lend and job.spec.preemptible and not job.wants_gpus
+        self.lanes: dict[Lane, dict[float, list[_Entry]]] = {}
+        self.jobs = 0
+
+
+@dataclass(slots=True)
+class Head:
+    """The job that holds a queue's backfill reservation. It keeps it until it starts."""
+
+    job: Job
+    shape: Shape
+    since: float
+    # Whether the reservation also holds back the jobs that go first.
+    binds: bool = False
+    planned_at: float = -math.inf
 
 
 class Queue:
-    def __init__(self) -> None:
-        self._heaps: dict[Request, list[_Entry]] = {}
-        self._members: set[int] = set()
-        # The shapes that have not failed to fit since capacity last grew.
-        self._awake: set[Request] = set()
+    def __init__(self, policy: Policy) -> None:
+        # Each of these is a pair: for the jobs that go first, at True, and for the others.
+        self.shapes: tuple[dict[Shape, None], dict[Shape, None]] = {}, {}
+        # The shapes that have not been tried since they gained a job, or there was more room.
+        self.awake: tuple[dict[Shape, None], dict[Shape, None]] = {}, {}
+        self.heads: list[Head | None] = [None, None]
+        self._policy = policy
+        self._interned: dict[tuple[Request, bool, bool], Shape] = {}
+        self._members: dict[int, Shape] = {}
 
     @property
     def restless(self) -> bool:
         """Whether a scheduling pass might start something."""
-        return bool(self._awake)
+        return any(self.awake)
+
+    def shape_of(self, job: Job) -> Shape:
+        shape = self._members.get(job.number) or self._interned.get(_key(job))
+        return shape or Shape(job, self._policy)
 
     def offer(self, job: Job) -> None:
-        """Call whenever a job may have become able to start. One that cannot drops out lazily."""
-        if job.number in self._members or job.next_to_start() is None:
+        """Call whenever a job may have become able to start, or unable."""
+        head = self.heads[job.wants_gpus and self._policy.gpus_first]
+        if job.next_to_start() is None:
+            if head and head.job is job:
+                self.depose(head)
             return
-        shape = job.spec.request
-        if shape not in self._heaps:
-            self._heaps[shape] = []
-            self._awake.add(shape)
-        self._members.add(job.number)
-        heapq.heappush(self._heaps[shape], (-job.spec.priority, job.number, job))
+        shape = self._interned.setdefault(_key(job), self.shape_of(job))
+        self.shapes[shape.goes_first][shape] = self.awake[shape.goes_first][shape] = None
+        if head and job.spec.priority > head.job.spec.priority:
+            self.depose(head)
+        if job.number not in self._members:
+            self._members[job.number] = shape
+            shape.jobs += 1
+            by_walltime = shape.lanes.setdefault(Lane.of(job), {})
+            heap = by_walltime.setdefault(job.spec.walltime_s or math.inf, [])
+            heapq.heappush(heap, (-job.spec.priority, job.number, job))
+
+    def depose(self, head: Head) -> None:
+        """What its reservation held back may now start."""
+        self.heads[head.shape.goes_first] = None
+        self.wake()
 
     def wake(self) -> None:
-        self._awake = set(self._heaps)
+        for awake, shapes in zip(self.awake, self.shapes, strict=True):
+            awake.update(shapes)
 
-    def sleep(self, shape: Request) -> None:
-        self._awake.discard(shape)
+    def wake_gpu_jobs(self) -> None:
+        self.awake[True].update(self.shapes[True])
 
-    def in_order(self) -> Iterator[Job]:
-        """Jobs by priority, then age. A job repeats until it cannot start or its shape sleeps."""
-        heads = [self._heaps[shape][0] for shape in self._awake]
-        heapq.heapify(heads)
-        while heads:
-            *_, job = heapq.heappop(heads)
-            shape = job.spec.request
-            heap = self._heaps[shape]
-            if job.next_to_start() is not None:
-                yield job
-            else:
-                heapq.heappop(heap)
-                self._members.remove(job.number)
-            if not heap:
-                del self._heaps[shape]
-                self._awake.discard(shape)
-            elif shape in self._awake:
-                heapq.heappush(heads, heap[0])
+    def best(
+        self,
+        shape: Shape,
+        standing: Callable[[Lane, Shape], tuple[float, float] | None],
+        longest_s: float = math.inf,
+    ) -> tuple[Rank, Job] | None:
+        """The shape's first job of at most this walltime. A lane at its limit has no standing."""
+        best: tuple[Rank, Job] | None = None
+        for lane, by_walltime in list(shape.lanes.items()):
+            while tops := [heap[0] for time_s, heap in by_walltime.items() if time_s <= longest_s]:
+                priority, number, job = min(tops)
+                if job.next_to_start() is None:
+                    self._pop(shape, job)
+                    continue
+                if use := standing(lane, shape):
+                    rank = (priority, *use, number)
+                    best = (rank, job) if best is None or rank < best[0] else best
+                break
+        return best
+
+    def tidy(self, shape: Shape, job: Job) -> None:
+        """After a start, so that what is queued is counted right."""
+        heap = shape.lanes[Lane.of(job)][job.spec.walltime_s or math.inf]
+        if heap[0][2] is job and job.next_to_start() is None:
+            self._pop(shape, job)
+
+    def gpus_asked(self) -> dict[str | None, float]:
+        """By the model named. An array counts as one task."""
+        asked: dict[str | None, float] = {}
+        for shape in self.shapes[True]:
+            model = shape.request.groups[0].gpu_model
+            asked[model] = asked.get(model, 0) + shape.jobs * shape.gpu_milli / WHOLE_GPU
+        return asked
+
+    def _pop(self, shape: Shape, job: Job) -> None:
+        lane, walltime_s = Lane.of(job), job.spec.walltime_s or math.inf
+        by_walltime = shape.lanes[lane]
+        heapq.heappop(by_walltime[walltime_s])
+        del self._members[job.number]
+        shape.jobs -= 1
+        if not by_walltime[walltime_s]:
+            del by_walltime[walltime_s]
+        if not by_walltime:
+            del shape.lanes[lane]
+        if not shape.lanes:
+            del self._interned[_key(job)], self.shapes[shape.goes_first][shape]
+            self.awake[shape.goes_first].pop(shape, None)
+
+
+def _key(job: Job) -> tuple[Request, bool, bool]:
+    return job.spec.request, job.may_freeze, job.spec.preemptible

@@ -7,7 +7,7 @@ administrator's.
 
 from collections.abc import Mapping
 
-from cosched.core import lifecycle
+from cosched.core import lifecycle, orders
 from cosched.core.attempt import Ending, Inventory
 from cosched.core.cluster import Cluster
 from cosched.core.effects import Forget, Stop
@@ -32,7 +32,7 @@ def node_connected(
     if record.incarnation != incarnation:
         known = {attempt for attempt, _ in (*inventory.live, *inventory.ended)}
         ending = Ending("lost", message="the node restarted under the job")
-        for attempt in [attempt for attempt in node.shares if attempt not in known]:
+        for attempt in [attempt for attempt in node.tenants if attempt not in known]:
             lifecycle.vacate(cluster, node, attempt, ending, now)
     node.record = NodeRecord(name, hardware, address, incarnation, record.drain_reason)
     if node.record != record:
@@ -54,34 +54,35 @@ def node_reported(
     """The node's whole inventory."""
     name = node.record.name
     live = {attempt for attempt, _ in inventory.live}
-    strays = live - node.shares.keys()
+    strays = live - node.tenants.keys()
     if (strays, gpu_faults) != (node.strays, node.gpu_faults):
         node.strays, node.gpu_faults = strays, dict(gpu_faults)
         cluster.refresh(node)
     for attempt in strays:
         cluster.effects.orders.append(Stop(name, attempt, "the daemon has written this job off"))
     node_updated(cluster, node, inventory, now)
-    for attempt in node.shares:
-        if attempt not in live or cluster.task_of(attempt)[1].verdict is not None:
-            lifecycle.send_order(cluster, attempt, name)
+    for attempt, tenant in node.tenants.items():
+        orders.send(cluster, tenant, launched=attempt in live)
 
 
 def node_updated(cluster: Cluster, node: Node, news: Inventory, now: float) -> None:
     """Part of the node's inventory: an attempt that is not listed may still be there."""
     name = node.record.name
+    assigned = dict(news.assigned)
     for attempt, phase in news.live:
-        if phase == "running":
+        if phase == "running" and attempt in node.tenants:
+            orders.confirm(cluster, node, node.tenants[attempt], assigned.get(attempt, 0))
             lifecycle.node_ready(cluster, attempt, name)
         elif phase == "stuck":
             _drain(cluster, node, f"a process of job {attempt.task} cannot be killed")
     for attempt, ending in news.ended:
-        node.strays.discard(attempt)
-        if attempt in node.shares:
+        if attempt in node.strays:
+            node.strays.remove(attempt)
+            cluster.refresh(node)
+        if attempt in node.tenants:
             lifecycle.vacate(cluster, node, attempt, ending, now)
             _count_fault(cluster, node, ending)
         cluster.effects.orders.append(Forget(name, attempt))
-    if news.ended:
-        cluster.refresh(node)
 
 
 def _count_fault(cluster: Cluster, node: Node, ending: Ending) -> None:

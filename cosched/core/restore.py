@@ -3,27 +3,34 @@
 from collections.abc import Iterable, Mapping
 
 from cosched.core import dependencies, lifecycle
-from cosched.core.cluster import Cluster, Defaults
+from cosched.core.cluster import Cluster
+from cosched.core.fairshare import Usage
 from cosched.core.job import Job, State
 from cosched.core.node import Node, NodeRecord
+from cosched.core.policy import Policy
+from cosched.core.submit import observe
 
 
 def restore(
-    defaults: Defaults,
+    policy: Policy,
     next_number: int,
     nodes: Iterable[NodeRecord],
     jobs: Mapping[int, Job],
+    usage: Iterable[Usage],
     now: float,
 ) -> Cluster:
     """`jobs` holds every job that has not ended, and every job that those depend on."""
-    cluster = Cluster(defaults, next_number)
+    cluster = Cluster(policy, next_number, usage)
+    cluster.fair_share.hold_nothing(now)
     for record in nodes:
         cluster.install(Node(record))
+    cluster.survey()
     cluster.jobs = {number: job for number, job in sorted(jobs.items()) if not job.ended}
     for job in list(cluster.jobs.values()):
         for task in job.live.values():
             if task.state is State.RUNNING:
-                lifecycle.occupy(cluster, task)
+                lifecycle.occupy(cluster, job, task, now)
+        observe(cluster, job)
         if all(dependency.on.job in jobs for dependency in job.spec.dependencies):
             dependencies.attach(cluster, job, jobs, now)
         else:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from cosched.core.pool import Pool
 from cosched.core.request import WHOLE_GPU, Group, Request, whole_gpus
-from cosched.core.room import Room, demand
+from cosched.core.room import Room
 from cosched.core.units import format_size, plural
 
 
@@ -30,21 +30,21 @@ def never_fits(installed: Pool, request: Request) -> str:
     return next(_shortages(rooms, request, ""))[1]
 
 
-def short_now(free: Pool, request: Request) -> tuple[str, str]:
+def short_now(rooms: list[Room], request: Request) -> tuple[str, str]:
     """The short resource's name, and a sentence about it."""
-    return next(_shortages(list(free.rooms.values()), request, " free"))
+    return next(_shortages(rooms, request, " free"))
 
 
 def _shortages(rooms: list[Room], request: Request, free: str) -> Iterator[tuple[str, str]]:
     """Causes, the plainest first. There is always a last one."""
     if request.exclusive and free:
-        rooms = [room for room in rooms if room.unused]
+        rooms = [room for room in rooms if not room.jobs]
         if not rooms:
             yield "an empty node", "it asks for nodes to itself, and every node has a job"
     for group in request.groups:
         hosts = [room for room in rooms if group.host in (None, room.node)]
-        supplies = [room.supply(group) for room in hosts]
-        for resource, wanted in demand(group).items():
+        supplies = [_supply(room, group) for room in hosts]
+        for resource, wanted in _demand(group).items():
             amounts = [supply[resource] for supply in supplies]
             if wanted > (most := max(amounts, default=0)):
                 where = f"{group.host} has" if group.host else "the most on one node is"
@@ -65,16 +65,29 @@ def _shortages(rooms: list[Room], request: Request, free: str) -> Iterator[tuple
         if sum(capacities) < group.count:
             room = f"the nodes have room for {sum(capacities)}"
             yield _scarcest(hosts, group), f"it needs {group.count} x ({chunk}), and {room}"
-    cores = sum(len(room.cores) for room in rooms)
+    cores = sum(room.cores for room in rooms)
     if request.cores > cores:
         yield "cores", f"it needs {request.cores} cores in all, and the nodes have {cores}{free}"
     yield "nodes", f"its parts, {describe(request)}, do not fit the{free} nodes together"
 
 
+def _demand(group: Group) -> dict[str, int]:
+    """What one chunk takes, by the name that explanations give each resource."""
+    amounts = {"GPUs": group.gpus, "cores": group.cores, "memory": group.memory_mib or 0}
+    amounts |= {f"{kind} devices": count for kind, count in group.devices}
+    return {resource: amount for resource, amount in amounts.items() if amount}
+
+
+def _supply(room: Room, group: Group) -> dict[str, int]:
+    amounts = {"GPUs": room.gpu_pieces(group), "cores": room.cores, "memory": room.memory_mib}
+    amounts |= {f"{kind} devices": len(room.devices_of(kind)) for kind, _ in group.devices}
+    return {resource: max(0, amount) for resource, amount in amounts.items()}
+
+
 def _scarcest(rooms: list[Room], group: Group) -> str:
     """What is short on the nodes that have the group's first need: GPUs, if it takes any."""
-    (first, first_amount), *_ = needs = list(demand(group).items())
-    supplies = [s for s in (room.supply(group) for room in rooms) if s[first] >= first_amount]
+    (first, first_amount), *_ = needs = list(_demand(group).items())
+    supplies = [s for s in (_supply(room, group) for room in rooms) if s[first] >= first_amount]
     return min(needs, key=lambda need: sum(s[need[0]] // need[1] for s in supplies))[0]
 
 
@@ -92,7 +105,7 @@ def _amount(group: Group, resource: str, amount: int) -> str:
 def _describe_chunk(group: Group) -> str:
     return ", ".join(
         format_size(amount) if resource == "memory" else _amount(group, resource, amount)
-        for resource, amount in demand(group).items()
+        for resource, amount in _demand(group).items()
     )
 
 

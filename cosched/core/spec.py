@@ -90,6 +90,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     hold: bool = False
     # Run it again if a node fails under it.
     requeue: bool = False
+    # It may be stopped and requeued for a GPU job, or for one of higher priority.
+    preemptible: bool = False
     filler: bool = False
     no_freeze: bool = False
     queue: Label | None = None

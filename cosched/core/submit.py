@@ -9,13 +9,12 @@ from cosched.core.cluster import Cluster
 from cosched.core.errors import BadInputError, CoschedError
 from cosched.core.job import Caller, Job, JobRecord
 from cosched.core.placement import place
+from cosched.core.policy import DEFAULT_QUEUE, QueueRules
 from cosched.core.request import Request
 from cosched.core.shortage import never_fits
-from cosched.core.spec import MAX_WARNINGS, JobSpec
-from cosched.core.units import MAX_MEMORY_MIB
+from cosched.core.spec import MAX_PRIORITY, MAX_WARNINGS, MIN_PRIORITY, JobSpec
+from cosched.core.units import MAX_MEMORY_MIB, format_duration, plural
 
-DEFAULT_QUEUE = "default"
-_MEMORY_PER_CORE_MIB = 2048
 _MAX_REMEMBERED_SHAPES = 10_000
 
 
@@ -25,6 +24,7 @@ def submit(
     """`parents` holds each job that the spec depends on, ended or not, if it exists."""
     if not cluster.nodes:
         raise CoschedError("the cluster has no nodes yet; start an agent first")
+    cluster.survey()
     spec = _complete(cluster, spec, caller)
     if not is_feasible(cluster, spec.request):
         raise BadInputError(
@@ -35,15 +35,27 @@ def submit(
     cluster.next_number += 1
     job = cluster.jobs[record.number] = Job(record)
     cluster.save_job(job)
+    observe(cluster, job)
     dependencies.attach(cluster, job, parents, now)
     cluster.queue.offer(job)
     return job
 
 
+def observe(cluster: Cluster, job: Job) -> None:
+    """Let placement and the reserve learn what is being asked for."""
+    request, array = job.spec.request, job.spec.array
+    for group in request.groups:
+        cluster.mix.observe(group)
+    if job.wants_gpus:
+        tasks = min(job.indices.bit_count(), (array and array.throttle) or job.indices)
+        if cluster.reserve.observe(request, tasks, job.record.submitted_at):
+            cluster.needs_reserve.clear()
+
+
 def is_feasible(cluster: Cluster, request: Request) -> bool:
     """Whether the request fits once the cluster is empty and every node is back."""
     if request not in cluster.feasible:
-        if place(cluster.installed, request) is None:
+        if place(request, cluster.installed.candidates) is None:
             return False
         if len(cluster.feasible) >= _MAX_REMEMBERED_SHAPES:
             cluster.feasible.clear()
@@ -53,31 +65,57 @@ def is_feasible(cluster: Cluster, request: Request) -> bool:
 
 def _complete(cluster: Cluster, spec: JobSpec, caller: Caller) -> JobSpec:
     """Fill in the defaults, and hold the job to what its owner may ask."""
+    policy = cluster.policy
     warnings = []
-    if spec.queue not in (None, DEFAULT_QUEUE):
-        warnings.append(f"there is no queue {spec.queue!r}; the job is in the default queue")
+    queue = spec.queue or DEFAULT_QUEUE
+    if queue != DEFAULT_QUEUE and queue not in policy.queues:
+        warnings.append(f"there is no queue {queue!r}; the job is in the default queue")
+        queue = DEFAULT_QUEUE
+    rules = policy.queue(queue)
+    _check_limits(spec, queue, rules)
     priority = spec.priority if caller.admin else min(0, spec.priority)
     if priority != spec.priority:
         warnings.append("only an administrator can raise a priority above 0; the job has 0")
-    per_core_mib = _memory_per_core_mib(cluster)
+    per_core_mib = cluster.memory_per_core_mib
     groups = tuple(
-        replace(g, memory_mib=g.memory_mib or min(g.cores * per_core_mib, MAX_MEMORY_MIB))
+        g if g.memory_mib else replace(g, memory_mib=min(g.cores * per_core_mib, MAX_MEMORY_MIB))
         for g in spec.request.groups
     )
+    defaults_s = (rules.walltime_s or policy.walltime_s, rules.max_walltime_s)
     return replace(
         spec,
         request=replace(spec.request, groups=groups),
-        walltime_s=spec.walltime_s or cluster.defaults.walltime_s,
-        priority=priority,
-        queue=DEFAULT_QUEUE,
+        walltime_s=spec.walltime_s or min(filter(None, defaults_s), default=None),
+        priority=max(MIN_PRIORITY, min(MAX_PRIORITY, priority + rules.priority)),
+        queue=queue,
+        account=_account(cluster, spec.account, caller.user.name),
+        no_freeze=spec.no_freeze or rules.no_freeze,
+        preemptible=spec.preemptible or rules.preemptible,
         warnings=(*spec.warnings, *warnings)[-MAX_WARNINGS:],
     )
 
 
-def _memory_per_core_mib(cluster: Cluster) -> int:
-    if cluster.defaults.memory_per_core_mib:
-        return cluster.defaults.memory_per_core_mib
-    if cluster.least_memory_per_core_mib is None:
-        rooms = cluster.installed.rooms.values()
-        cluster.least_memory_per_core_mib = min(r.memory_mib // len(r.cores) for r in rooms)
-    return max(1, min(_MEMORY_PER_CORE_MIB, cluster.least_memory_per_core_mib))
+def _check_limits(spec: JobSpec, queue: str, rules: QueueRules) -> None:
+    if rules.max_walltime_s and (spec.walltime_s or 0) > rules.max_walltime_s:
+        most = format_duration(rules.max_walltime_s)
+        raise BadInputError(f"queue {queue} allows a walltime of {most} at most")
+    request = spec.request
+    for asked, limit, noun in (
+        (request.cores, rules.max_cores, "core"),
+        (request.gpus, rules.max_gpus, "GPU"),
+    ):
+        if limit is not None and asked > limit:
+            raise BadInputError(
+                f"the job asks for {plural(asked, noun)}, and queue {queue} allows a user {limit}"
+            )
+
+
+def _account(cluster: Cluster, named: str | None, user: str) -> str | None:
+    """Where the site has accounts, a job is charged to one of its owner's."""
+    accounts = cluster.policy.accounts
+    own = [name for name, account in accounts.items() if user in account.users]
+    if named is None:
+        return own[0] if own else None
+    if named not in own and (own or named in accounts):
+        raise BadInputError(f"you are not in account {named!r}; yours: {', '.join(own) or 'none'}")
+    return named

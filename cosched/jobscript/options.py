@@ -157,6 +157,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "Signal the job before its walltime ends: USR1@5m"),
         Option("--filler", "", _filler, "Recorded; the job runs as an ordinary one"),
         Option("--no-freeze", "", _switch("no_freeze"), "Never borrow cores, so never be frozen"),
+        Option("--preemptible", "", _switch("preemptible"), "May be requeued to make room"),
     ),
     "Files and environment": (
         Option("-o --output", "PATH", _path("stdout"),

@@ -29,6 +29,7 @@ class Settings(Struct, kw_only=True):
     requeue: bool = False
     filler: bool = False
     no_freeze: bool = False
+    preemptible: bool = False
     warning_signal: WarningSignal | None = None
     # A dict as an ordered set.
     dependencies: dict[Dependency, None] = {}

@@ -85,6 +85,7 @@ def parse_submission(
         requeue=settings.requeue,
         filler=settings.filler,
         no_freeze=settings.no_freeze,
+        preemptible=settings.preemptible,
         queue=settings.queue,
         account=settings.account or settings.project,
         workdir=workdir,

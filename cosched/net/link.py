@@ -96,6 +96,16 @@ class LaunchOrder(_Message, frozen=True, kw_only=True):
     grace_s: int
 
 
+class AssignOrder(_Message, frozen=True):
+    """See `cosched.core.orders`."""
+
+    session: str
+    attempt: AttemptId
+    number: int
+    cores: tuple[int, ...] | None
+    reason: str
+
+
 class StopOrder(_Message, frozen=True):
     session: str
     attempt: AttemptId
@@ -114,5 +124,5 @@ class StepOrder(_Message, frozen=True):
 
 
 Upward = Hello | Report | News | Relay | Answer
-Order = LaunchOrder | StopOrder | ForgetOrder | StepOrder
+Order = LaunchOrder | AssignOrder | StopOrder | ForgetOrder | StepOrder
 Downward = Welcome | Identify | Refused | Answer | Order

@@ -40,6 +40,7 @@ class JobView(Struct, frozen=True, kw_only=True):
     walltime_s: int | None
     request: Request
     no_freeze: bool
+    preemptible: bool = False
     priority: int
     queue: str | None
     account: str | None
@@ -50,6 +51,10 @@ class JobView(Struct, frozen=True, kw_only=True):
     elapsed_s: float | None = None
     # The part of `elapsed_s` that it was frozen for.
     frozen_s: float = 0
+    # The start and the seconds of its last ten freezes.
+    freezes: tuple[tuple[float, float], ...] = ()
+    # Time that GPUs were free but unusable, for want of the cores or memory that it held.
+    stranded_gpu_hours: float = 0
     attempts: int | None = None
     # For a whole array, how many tasks are in each state.
     tasks: dict[State, int] | None = None
@@ -98,6 +103,7 @@ class NodeJobView(Struct, frozen=True, kw_only=True):
     name: str
     user: str
     kind: str  # "cpu" or "gpu"
+    frozen: bool
     core_ids: tuple[int, ...]
     gpu_uuids: tuple[str, ...]
     memory_mib: int
@@ -112,14 +118,19 @@ class NodeView(Struct, frozen=True, kw_only=True):
     cores: int
     cores_allocated: int
     cores_used: float | None
+    # Kept for free GPUs: idle, and lent to jobs that will give them back.
+    cores_reserved: int
+    cores_lent: int
     gpus: int
     gpus_allocated: float | int
+    gpus_stranded: int
     memory_mib: int
     memory_allocated_mib: int
     memory_used_mib: int | None
     physical_cores: int
     numa_nodes: int
-    # A letter for each core, SMT siblings together: C for a CPU job, G for a GPU job, or a dot.
+    # A letter for each core, SMT siblings together: C for a CPU job, L if it is lent to one, G for
+    # a GPU job, r if it is reserved, or a dot.
     core_map: str
     gpu_devices: tuple[GpuView, ...]
     # Named devices: (allocated, installed) for each kind.
@@ -133,5 +144,6 @@ class ClusterView(Struct, frozen=True):
     nodes: tuple[NodeView, ...]
     # Counts of jobs, where each task of an array is one.
     running: int
+    frozen: int
     pending: int
     held: int

@@ -65,7 +65,7 @@ def _end_jobs(home: Home, services: Services, force: bool) -> int:
     client = Client(home.socket)
     view = _revive(home, services, [])
     client.maintain("drain", [node.name for node in view.nodes if not node.reason], _GOING_DOWN)
-    if client.status().running:
+    if any(node.jobs for node in client.status().nodes):
         _revive(home, services, home.agents())
     running = {JobId.parse(job.id) for node in client.status().nodes for job in node.jobs}
     if running and not force:

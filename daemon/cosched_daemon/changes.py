@@ -28,6 +28,7 @@ class Changes:
         self._cluster = cluster
         self._store = store
         self._settings = settings
+        self._loaded: dict[int, Job | None] = {}
 
     def apply(self, call: calls.Change, caller: Caller, now: float) -> object:
         match call:
@@ -62,10 +63,10 @@ class Changes:
                 if job is None or not job.mask(target):
                     raise no_such_job(target)
                 control(self._cluster, call.verb, job, target, caller, now)
-                log.info("%s: %s job %s", caller.user.name, call.verb, target)
             except CoschedError as error:
-                log.info("%s may not %s: %s", caller.user.name, call.verb, error)
                 problems.append(str(error))
+        ids = " ".join(map(str, call.ids))
+        log.info("%s: %s %s (%d refused)", caller.user.name, call.verb, ids, len(problems))
         return problems
 
     def _job(self, number: int) -> Job | None:
@@ -73,6 +74,8 @@ class Changes:
         in_memory = self._cluster.jobs.get(number) or self._cluster.progressed.get(number)
         if in_memory:
             return in_memory
-        stored = self._store.job(number)
+        if number not in self._loaded:
+            self._loaded[number] = self._store.job(number)
+        stored = self._loaded[number]
         # One that is open in the store but not in memory was set aside as damaged.
         return stored if stored and stored.ended else None

@@ -39,7 +39,7 @@ class JobViews:
         self._sessions = sessions
         self._caller = caller
         self._now = now
-        self._explainer = Explainer(cluster)
+        self._explainer = Explainer(cluster, now)
 
     def one(self, job_id: JobId) -> JobView:
         record = self.record(job_id)
@@ -66,13 +66,15 @@ class JobViews:
     def why(self, job_id: JobId) -> Explanation:
         view = self.one(job_id)
         job = self._cluster.jobs.get(job_id.job)
+        if job and view.state is State.FROZEN and job_id in job.live:
+            return Explanation(view, tuple(self._explainer.about_frozen(job.live[job_id])))
         if job is None or not job.waiting & job.mask(job_id):
             return Explanation(view, ())
         _, sentence = self._explainer.waiting(job, job_id)
         lines = [
             f"{sentence[0].upper()}{sentence[1:]}.",
             f"It asks for {describe(job.spec.request)}.",
-            *self._explainer.context(job),
+            *self._explainer.about_start(job),
         ]
         task = job.live.get(job_id)
         if task and task.reason:
@@ -99,15 +101,20 @@ class JobViews:
         counts = dict(record.tally)
         nodes: set[str] = set()
         if job:
-            counts[State.RUNNING] = job.running
+            counts[State.FROZEN] = sum(tenant.job is job for tenant in self._cluster.frozen)
+            counts[State.RUNNING] = job.running - counts[State.FROZEN]
             counts[State.PENDING], counts[State.HELD] = waiting_counts(job)
             nodes = nodes.union(*(task.occupied for task in job.live.values()))
         tasks = {state: counts[state] for state in State if counts.get(state)}
         # Whatever is still going on, else the first kind of failure.
-        telling = [State.RUNNING, *(state for state in State if state is not State.COMPLETED)]
+        telling = [
+            State.RUNNING,
+            State.FROZEN,
+            *(state for state in State if state is not State.COMPLETED),
+        ]
         state = next((state for state in telling if state in tasks), State.COMPLETED)
         reason = record.drop_reason
-        if job and state is not State.RUNNING:
+        if job and not job.running:
             reason, _ = self._explainer.waiting(job, job_id)
         return self._view(
             record,
@@ -144,7 +151,10 @@ class JobViews:
             task_id,
             task.started_at,
             task.ended_at,
-            state=task.state,
+            state=task.state if task.frozen_at is None else State.FROZEN,
+            frozen_s=round(task.frozen_for(self._now), 3),
+            freezes=task.freezes,
+            stranded_gpu_hours=task.stranded_gpu_s / 3600,
             reason=task.reason if task.state.final else self._explainer.running(task),
             exit_code=task.exit_code if task.state.final else None,
             nodes=tuple(share.node for share in task.shares),
@@ -182,6 +192,7 @@ class JobViews:
             walltime_s=spec.walltime_s,
             request=spec.request,
             no_freeze=spec.no_freeze,
+            preemptible=spec.preemptible,
             priority=spec.priority,
             queue=spec.queue,
             account=spec.account,

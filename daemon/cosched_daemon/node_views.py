@@ -1,40 +1,46 @@
 """Occupancy as `cosched status` sees it: what is allocated, beside what is measured."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from cosched.core.cluster import Cluster
 from cosched.core.node import Node
 from cosched.core.pool import natural_order
 from cosched.core.request import whole_gpus
+from cosched.core.views import Views
 from cosched.net.views import ClusterView, GpuView, NodeJobView, NodeView
 from cosched.usage import GpuUsage, NodeUsage
 from cosched_daemon.job_views import waiting_counts
-from cosched_daemon.sessions import Session, Sessions
+from cosched_daemon.sessions import Session
 
 
-def cluster_view(cluster: Cluster, sessions: Sessions) -> ClusterView:
+def cluster_view(cluster: Cluster, sessions: Mapping[str, Session]) -> ClusterView:
     counts = [waiting_counts(job) for job in cluster.jobs.values()]
+    ready = Views(cluster).ready
     return ClusterView(
         nodes=tuple(
-            _node_view(cluster, cluster.nodes[name], sessions.by_node.get(name))
+            _node_view(cluster, cluster.nodes[name], sessions.get(name), ready.get(name, 0))
             for name in sorted(cluster.nodes, key=natural_order)
         ),
-        running=sum(job.running for job in cluster.jobs.values()),
+        running=sum(job.running for job in cluster.jobs.values()) - len(cluster.frozen),
+        frozen=len(cluster.frozen),
         pending=sum(pending for pending, _ in counts),
         held=sum(held for _, held in counts),
     )
 
 
-def _node_view(cluster: Cluster, node: Node, session: Session | None) -> NodeView:
+def _node_view(cluster: Cluster, node: Node, session: Session | None, ready_gpus: int) -> NodeView:
     hardware = node.record.hardware
     usage = session.usage if session else NodeUsage()
     jobs = []
     letters: dict[int, str] = {}
     gpu_milli: Counter[str] = Counter()
-    for attempt, share in node.shares.items():
-        record = cluster.jobs[attempt.task.job].record
-        kind = "gpu" if record.spec.request.gpus else "cpu"
-        letters |= dict.fromkeys(share.cores, kind[0].upper())
+    shares = [tenant.share for tenant in node.tenants.values()]
+    for attempt, tenant in node.tenants.items():
+        record, share = tenant.job.record, tenant.share
+        kind = "gpu" if tenant.job.wants_gpus else "cpu"
+        core_ids = () if tenant.frozen else share.cores
+        letters |= dict.fromkeys(core_ids, kind[0].upper())
         gpu_milli.update(share.gpu_milli)
         jobs.append(
             NodeJobView(
@@ -42,7 +48,8 @@ def _node_view(cluster: Cluster, node: Node, session: Session | None) -> NodeVie
                 name=record.spec.name,
                 user=record.owner.name,
                 kind=kind,
-                core_ids=share.cores,
+                frozen=tenant.frozen,
+                core_ids=core_ids,
                 gpu_uuids=tuple(share.gpu_milli),
                 memory_mib=share.memory_mib,
                 usage=session.job_usage.get(attempt) if session else None,
@@ -65,10 +72,12 @@ def _node_view(cluster: Cluster, node: Node, session: Session | None) -> NodeVie
                 fault=node.gpu_faults.get(gpu.uuid),
             )
         )
-    taken = Counter(device.kind for share in node.shares.values() for device in share.devices)
+    taken = Counter(device.kind for share in shares for device in share.devices)
     installed = Counter(device.kind for device in hardware.devices)
     cores = sorted(hardware.cores, key=lambda core: (core.numa, core.physical, core.id))
     strays = "waiting for jobs that were written off to end" if node.strays else ""
+    reserved, lent = _kept_cores(cluster, node, ready_gpus)
+    marks = letters | dict.fromkeys(reserved, "r") | dict.fromkeys(lent, "L")
     return NodeView(
         name=node.record.name,
         state=node.state,
@@ -77,17 +86,38 @@ def _node_view(cluster: Cluster, node: Node, session: Session | None) -> NodeVie
         cores=len(cores),
         cores_allocated=len(letters),
         cores_used=usage.cores,
+        cores_reserved=len(reserved),
+        cores_lent=len(lent),
+        gpus_stranded=node.room.stranded_gpus,
         gpus=len(gpus),
         gpus_allocated=whole_gpus(gpu_milli.total()),
         memory_mib=hardware.memory_mib,
-        memory_allocated_mib=sum(share.memory_mib for share in node.shares.values()),
+        memory_allocated_mib=sum(share.memory_mib for share in shares),
         memory_used_mib=usage.memory_mib,
         physical_cores=len({core.physical for core in cores}),
         numa_nodes=len({core.numa for core in cores}),
-        core_map="".join(letters.get(core.id, ".") for core in cores),
+        core_map="".join(marks.get(core.id, ".") for core in cores),
         gpu_devices=tuple(gpus),
         devices={kind: (taken[kind], count) for kind, count in installed.items()},
         jobs=tuple(jobs),
         enforcement=session.hello.enforcement if session else None,
         agent_pid=session.hello.pid if session else None,
     )
+
+
+def _kept_cores(cluster: Cluster, node: Node, ready_gpus: int) -> tuple[list[int], list[int]]:
+    """The reserve is an amount. It is drawn on the cores that a GPU job is likeliest to get."""
+    if not ready_gpus:
+        return [], []
+    room = node.room
+    kept = ready_gpus * cluster.reserve.for_one_gpu(room)[0]
+    near = {c for gpu in room.hardware.gpus if gpu.uuid in room.gpu_milli for c in gpu.near_cores}
+    borrowers = (t for t in node.tenants.values() if not t.frozen and not t.job.wants_gpus)
+    borrowed = (
+        c for t in borrowers if t.freezable or t.job.spec.preemptible for c in t.share.cores
+    )
+    reserved, lent = (
+        sorted(cores, key=lambda core: (core not in near, -core))
+        for cores in (node.free_cores, borrowed)
+    )
+    return reserved[:kept], lent[: max(0, kept - len(reserved))]

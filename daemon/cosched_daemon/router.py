@@ -29,6 +29,7 @@ _COMPLAINT_INTERVAL_S = 60
 
 class Sender(NamedTuple):
     peer: Peer
+    key: bytes
     route: bytes
     # The connection's descriptor, which is all that ZeroMQ says about one that closes.
     descriptor: int
@@ -78,12 +79,13 @@ class Router:
         with suppress(zmq.Again):
             for _ in range(_BATCH):
                 route, body, *_ = self._socket.recv_multipart(zmq.DONTWAIT, copy=False)
-                peer = self._peers.get(bytes.fromhex(str(body["User-Id"])))
+                key = bytes.fromhex(str(body["User-Id"]))
+                peer = self._peers.get(key)
                 if peer is None:
                     self.complain("ignored a peer whose key has been removed")
                     continue
                 try:
-                    sender = Sender(peer, route.bytes, int(body.get(zmq.SRCFD)))
+                    sender = Sender(peer, key, route.bytes, int(body.get(zmq.SRCFD)))
                     messages.append((sender, decode(_UPWARD, body.bytes)))
                 except BadInputError as error:
                     self.complain(f"from {peer.name}: {error}")
@@ -98,6 +100,9 @@ class Router:
                 raise
             return False
         return True
+
+    def admits(self, sender: Sender) -> bool:
+        return self._peers.get(sender.key) == sender.peer
 
     def reload_peers(self) -> None:
         """Cheap unless a file has been added to the folder, replaced or removed."""

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from cosched import __version__
 from cosched.config.settings import DaemonSettings
-from cosched.core.cluster import Defaults
 from cosched.core.effects import Effects
 from cosched.core.errors import CoschedError, DeniedError
 from cosched.core.job import Caller, User
@@ -26,6 +25,7 @@ from cosched_daemon import access
 from cosched_daemon.changes import Changes
 from cosched_daemon.job_views import JobViews
 from cosched_daemon.node_views import cluster_view
+from cosched_daemon.policy import policy_of
 from cosched_daemon.router import RemoteAsker, Router
 from cosched_daemon.sessions import Sessions
 from cosched_daemon.store import Store, StoreError
@@ -96,11 +96,8 @@ class Server:
 
     def _load(self) -> None:
         settings, store = self._settings, self._store
-        memory_mib, walltime_s = settings.default_memory_per_core, settings.default_time
-        defaults = Defaults(int(memory_mib or 0) or None, int(walltime_s or 0) or None)
-        self._cluster = restore(
-            defaults, store.next_job_number(), store.nodes(), store.open_jobs(), time.time()
-        )
+        stored = store.next_job_number(), store.nodes(), store.open_jobs(), store.usage()
+        self._cluster = restore(policy_of(settings), *stored, time.time())
         self._sessions = Sessions(self._cluster, self._router, store, settings)
 
     def _commit(self, changes: Changes) -> Effects:
@@ -109,7 +106,8 @@ class Server:
         for task in effects.tasks.values():
             if task.verdict is None and task.attempts:
                 nodes = ",".join(share.node for share in task.shares)
-                log.info("job %s: %s %s", task.attempt, task.state, nodes)
+                state = task.state if task.frozen_at is None else "frozen"
+                log.info("job %s: %s %s", task.attempt, state, nodes)
         return effects
 
     def _receive(self, now: float) -> list[_Incoming]:
@@ -141,7 +139,7 @@ class Server:
             case calls.Ping():
                 asker.reply(Reply.of(Pong(__version__, caller)))
             case calls.Status():
-                asker.reply(Reply.of(cluster_view(self._cluster, self._sessions)))
+                asker.reply(Reply.of(cluster_view(self._cluster, self._sessions.by_node)))
             case calls.ShowJobs():
                 asker.reply(Reply.of([views.one(job_id) for job_id in call.ids]))
             case calls.ListJobs():

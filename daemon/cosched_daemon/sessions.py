@@ -11,7 +11,7 @@ from cosched.config.settings import DaemonSettings
 from cosched.core import reconcile
 from cosched.core.attempt import AttemptId, Inventory
 from cosched.core.cluster import Cluster
-from cosched.core.effects import Forget, Launch, Order, Stop
+from cosched.core.effects import Assign, Forget, Launch, Order, Stop
 from cosched.core.errors import DeniedError, UnreachableError
 from cosched.core.job import Caller
 from cosched.net import link
@@ -77,6 +77,7 @@ class Sessions:
 
     def tick(self) -> None:
         self._steps.expire()
+        self._drop(lambda s: not self._router.admits(s.sender), "its key has been removed")
         for session in self.by_node.values():
             session.silent_ticks += 1
             if session.silent_ticks * TICK_S > 3 * link.REPORT_INTERVAL_S:
@@ -179,12 +180,16 @@ class Sessions:
         match order:
             case Stop():
                 return link.StopOrder(session, order.attempt, order.reason)
+            case Assign():
+                return link.AssignOrder(
+                    session, order.attempt, order.number, order.cores, order.reason
+                )
             case Forget():
                 return link.ForgetOrder(session, order.attempt)
             case Launch():
                 nodes = self._cluster.nodes
                 # A later event of the same turn may have ended the attempt.
-                if order.attempt not in nodes[order.node].shares:
+                if order.attempt not in nodes[order.node].tenants:
                     return None
                 if self._cluster.task_of(order.attempt)[1].verdict is not None:
                     return None

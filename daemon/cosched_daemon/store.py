@@ -15,7 +15,8 @@ import msgspec
 
 from cosched.core.effects import Effects
 from cosched.core.errors import BadInputError, CoschedError
-from cosched.core.job import Job, JobRecord, Task
+from cosched.core.fairshare import Usage
+from cosched.core.job import Job, JobRecord, State, Task
 from cosched.core.node import NodeRecord
 from cosched.core.spec import JobId
 from cosched.net.calls import decode
@@ -31,8 +32,9 @@ _SCHEMA = (
     "CREATE TABLE jobs (number INTEGER PRIMARY KEY, ended INTEGER NOT NULL, record BLOB NOT NULL)",
     "CREATE INDEX open_jobs ON jobs (number) WHERE NOT ended",
     # A plain job's one task has position 0.
-    """CREATE TABLE tasks (job INTEGER, position INTEGER, record BLOB NOT NULL,
+    """CREATE TABLE tasks (job INTEGER, position INTEGER, state TEXT NOT NULL, record BLOB NOT NULL,
         PRIMARY KEY (job, position)) WITHOUT ROWID""",
+    "CREATE TABLE usage (name TEXT PRIMARY KEY, record BLOB NOT NULL)",
     # Deleted when the job ends, since environments hold secrets and are most of a job's size.
     "CREATE TABLE payloads (job INTEGER PRIMARY KEY, payload BLOB NOT NULL)",
     """CREATE TABLE submit_keys (uid INTEGER, key TEXT, job INTEGER NOT NULL,
@@ -42,6 +44,7 @@ _SCHEMA = (
 _JOB = msgspec.msgpack.Decoder(JobRecord)
 _TASK = msgspec.msgpack.Decoder(Task)
 _NODE = msgspec.msgpack.Decoder(NodeRecord)
+_USAGE = msgspec.msgpack.Decoder(Usage)
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -96,8 +99,11 @@ class Store:
                 self._db.execute("REPLACE INTO jobs VALUES (?, ?, ?)", row)
                 if job.ended_at is not None:
                     self._db.execute("DELETE FROM payloads WHERE job = ?", (number,))
-            tasks = ((t.id.job, t.id.task or 0, _encode(t)) for t in effects.tasks.values())
-            write("REPLACE INTO tasks VALUES (?, ?, ?)", tasks)
+            tasks = effects.tasks.values()
+            rows = ((t.id.job, t.id.task or 0, t.state.value, _encode(t)) for t in tasks)
+            write("REPLACE INTO tasks VALUES (?, ?, ?, ?)", rows)
+            usage = ((name, _encode(record)) for name, record in effects.usage.items())
+            write("REPLACE INTO usage VALUES (?, ?)", usage)
             for name, node in effects.nodes.items():
                 if node is None:
                     self._db.execute("DELETE FROM nodes WHERE name = ?", (name,))
@@ -112,6 +118,10 @@ class Store:
         rows = self._rows("SELECT name, record FROM nodes ORDER BY name")
         return [self._decode(_NODE, record, f"node {name}") for name, record in rows]
 
+    def usage(self) -> list[Usage]:
+        rows = self._rows("SELECT name, record FROM usage")
+        return [self._decode(_USAGE, record, f"the usage of {name}") for name, record in rows]
+
     def open_jobs(self) -> dict[int, Job]:
         """The jobs that have not ended, and their parents. A damaged one is left out and named."""
         rows = self._rows("SELECT number FROM jobs WHERE NOT ended")
@@ -123,8 +133,17 @@ class Store:
         record = self.record(number)
         if record is None:
             return None
-        rows = self._rows("SELECT record FROM tasks WHERE job = ?", number)
-        return Job(record, (self._decode(_TASK, task, f"job {number}") for (task,) in rows))
+        live = []
+        succeeded: list[int] = []
+        failed: list[int] = []
+        query = """SELECT position, state, CASE WHEN state IN ('pending', 'running') THEN record END
+            FROM tasks WHERE job = ?"""
+        for position, state, task in self._rows(query, number):
+            if task is not None:
+                live.append(self._decode(_TASK, task, f"job {number}"))
+            else:
+                (succeeded if state == State.COMPLETED else failed).append(position)
+        return Job(record, live, succeeded, failed)
 
     def record(self, number: int) -> JobRecord | None:
         rows = self._rows("SELECT record FROM jobs WHERE number = ?", number)

@@ -1,6 +1,5 @@
 import random
 import sys
-from types import SimpleNamespace
 
 import pytest
 
@@ -17,7 +16,7 @@ def model(tmp_path):
 
 
 def draw(model, **options):
-    return occupancy(cluster_view(model.cluster, SimpleNamespace(by_node={})), 80, **options)
+    return occupancy(cluster_view(model.cluster, {}), 80, **options)
 
 
 def test_a_row_shows_whose_each_core_and_gpu_is(model):

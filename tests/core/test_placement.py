@@ -1,14 +1,21 @@
+import copy
 import random
 
 import pytest
 
+from cosched.core import starting
+from cosched.core.attempt import Inventory
+from cosched.core.cluster import Cluster
 from cosched.core.hardware import Core, Device, Gpu, Hardware
-from cosched.core.placement import place
-from cosched.core.pool import Pool
+from cosched.core.job import Job, JobRecord
+from cosched.core.policy import Policy
+from cosched.core.reconcile import node_connected
 from cosched.core.request import Group, Request
-from cosched.core.room import Room
 from cosched.core.shortage import never_fits
-from support.model import hardware, request
+from cosched.core.spec import JobSpec
+from cosched.core.submit import observe
+from cosched.core.views import Views
+from support.model import ADA, hardware, request
 
 # Two sockets of four cores. CPU n and n + 8 are siblings, as Linux numbers them.
 TWO_SOCKETS = Hardware(
@@ -22,19 +29,25 @@ TWO_SOCKETS = Hardware(
 
 
 def pool_of(**nodes):
-    pool = Pool()
+    """A cluster with no reserve, so that placement alone decides."""
+    cluster = Cluster(Policy(ready="none", lend=False))
     for name, offered in nodes.items():
-        pool.put(Room.empty(name, offered))
-    return pool
+        node_connected(cluster, name, offered, name, "boot", Inventory(), 0)
+    return cluster
 
 
-def start(pool, asks):
-    shares = place(pool, asks)
-    for share in shares or ():
-        room = pool.rooms[share.node].copy()
-        room.take(share)
-        pool.put(room)
-    return shares
+def start(cluster, asks):
+    record = JobRecord(cluster.next_number, ADA.user, JobSpec(name="job", request=asks), 0)
+    job = cluster.jobs[record.number] = Job(record)
+    cluster.next_number += 1
+    cluster.survey()
+    observe(cluster, job)
+    parts = starting.find_room(cluster, Views(cluster), cluster.queue.shape_of(job), 0)
+    return parts and starting.start(cluster, job, parts, (), 0).shares
+
+
+def place(cluster, asks):
+    return start(copy.deepcopy(cluster), asks)
 
 
 def test_cpu_and_gpu_jobs_share_a_node():
@@ -166,7 +179,7 @@ def test_an_exclusive_job_takes_an_empty_node_whole():
 def test_a_request_that_never_fits_is_told_what_would(asks, cause):
     pool = pool_of(gpu=hardware(4, gpus=2), cpu=hardware(8))
     assert place(pool, asks) is None
-    assert cause in never_fits(pool, asks)
+    assert cause in never_fits(pool.installed, asks)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -186,12 +199,13 @@ def test_a_request_is_placed_exactly_when_counting_says_that_it_fits(seed):
             own_node=rng.random() < 0.3,
         )
         [group] = asks.groups
-        before = {name: room.copy() for name, room in pool.rooms.items()}
+        before = dict(pool.free.rooms)
+        free_cores = {name: set(node.free_cores) for name, node in pool.nodes.items()}
         room_for = 0
         for room in before.values():
             pieces = sum(milli // group.gpu_milli for milli in room.gpu_milli.values())
             room_for += min(
-                len(room.cores) // group.cores,
+                room.cores // group.cores,
                 room.memory_mib // group.memory_mib,
                 pieces // group.gpus if group.gpus else 99,
                 1 if group.own_node else 99,
@@ -199,8 +213,8 @@ def test_a_request_is_placed_exactly_when_counting_says_that_it_fits(seed):
         shares = start(pool, asks)
         assert bool(shares) == (room_for >= group.count)
         for share in shares or ():
-            assert set(share.cores) <= before[share.node].cores
+            assert set(share.cores) <= free_cores[share.node]
             assert len(set(share.cores)) == share.ranks * group.cores
             assert sum(share.gpu_milli.values()) == share.ranks * group.gpus * group.gpu_milli
-            assert min(pool.rooms[share.node].gpu_milli.values(), default=0) >= 0
+            assert all(before[share.node].gpu_milli[u] >= m for u, m in share.gpu_milli.items())
         assert not shares or sum(share.ranks for share in shares) == group.count

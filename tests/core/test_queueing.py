@@ -13,7 +13,7 @@ def one_node(model):
 
 
 def reason(model, number):
-    return Explainer(model.cluster).waiting(model.job(number), JobId(number))[0]
+    return Explainer(model.cluster, model.now).waiting(model.job(number), JobId(number))[0]
 
 
 def test_priority_goes_first_and_then_age(model):

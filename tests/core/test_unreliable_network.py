@@ -102,7 +102,7 @@ class World:
             assert other_node != node or not set(share.cores) & set(other_share.cores)
         self.starts[node, launch.attempt] += 1
         self.processes[node, launch.attempt] = share, share is launch.shares[0]
-        self.ledgers[node].phase_reached(launch.attempt, "running", awaited=True)
+        self.ledgers[node].phase_reached(launch.attempt, "running")
 
 
 @pytest.mark.parametrize("seed", range(60))

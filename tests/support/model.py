@@ -1,13 +1,15 @@
 """Drives the pure core as the daemon does, over a real store, and checks it after every step."""
 
+import copy
 from collections import Counter
 
 from cosched.core import reconcile
 from cosched.core.attempt import Ending, Inventory
-from cosched.core.cluster import Defaults
 from cosched.core.control import control
+from cosched.core.effects import Assign, Launch
 from cosched.core.hardware import Core, Gpu, Hardware
 from cosched.core.job import Caller, State, User
+from cosched.core.policy import Policy
 from cosched.core.request import Group, Request
 from cosched.core.restore import restore
 from cosched.core.schedule import schedule
@@ -42,7 +44,8 @@ def after(kind, job, task=None):
 
 
 class Model:
-    def __init__(self, path):
+    def __init__(self, path, policy=None):
+        self.policy = policy or Policy()
         self.store = Store(path)
         self.store._db.execute("PRAGMA synchronous = OFF")
         self.now = 0.0
@@ -52,9 +55,31 @@ class Model:
 
     def restart(self):
         store = self.store
-        self.cluster = restore(
-            Defaults(), store.next_job_number(), store.nodes(), store.open_jobs(), self.now
-        )
+        stored = store.next_job_number(), store.nodes(), store.open_jobs(), store.usage()
+        self.cluster = restore(self.policy, *stored, self.now)
+
+    def use(self, **policy):
+        """Restart with other settings."""
+        connected = [name for name, node in self.cluster.nodes.items() if node.connected]
+        self.policy = Policy(**policy)
+        self.restart()
+        for name in connected:
+            self.connect(name)
+
+    def obey(self):
+        """Every agent confirms what it has been told, until there is nothing more to tell."""
+        while orders := [o for o in self.orders if isinstance(o, Launch | Assign)]:
+            self.orders = []
+            for order in orders:
+                assigned = ((order.attempt, getattr(order, "number", 0)),)
+                news = Inventory(live=((order.attempt, "running"),), assigned=assigned)
+                reconcile.node_updated(self.cluster, self.cluster.nodes[order.node], news, self.now)
+            self.settle()
+
+    def wait(self, seconds):
+        self.now += seconds - 1
+        self.settle()
+        self.obey()
 
     def settle(self):
         """Returns the orders that this step gave."""
@@ -93,10 +118,12 @@ class Model:
         control(self.cluster, verb, self.job(number), JobId(number, task), caller, self.now)
         return self.settle()
 
-    def finish(self, number, task=None, *, on=None, cause="exited", exit_code=0):
+    def finish(self, number, task=None, *, on=None, cause="exited", exit_code=0, age_s=0):
         running = self.task(number, task)
         for name in [on] if on else [share.node for share in running.shares]:
-            news = Inventory(ended=((running.attempt, Ending(cause, exit_code, "why")),))
+            news = Inventory(
+                ended=((running.attempt, Ending(cause, exit_code, "why", age_s=age_s)),)
+            )
             reconcile.node_updated(self.cluster, self.cluster.nodes[name], news, self.now)
         return self.settle()
 
@@ -110,6 +137,8 @@ class Model:
         if self.job(number).waiting >> (task or 0) & 1:
             return State.PENDING
         record = self.task(number, task)
+        if record and record.frozen_at is not None:
+            return State.FROZEN
         return record.state if record else State.CANCELLED
 
     def running(self, number):
@@ -134,12 +163,22 @@ class Model:
                     if share.node in task.occupied:
                         expected[share.node][task.attempt] = share
         for name, node in cluster.nodes.items():
-            assert node.shares == expected[name]
-            shares = node.shares.values()
-            cores = [core for share in shares for core in share.cores]
+            tenants = node.tenants.values()
+            assert {attempt: t.share for attempt, t in node.tenants.items()} == expected[name]
+            cores = [core for t in tenants if not t.frozen for core in t.share.cores]
             assert len(cores) == len(set(cores))
-            assert sum(share.memory_mib for share in shares) <= node.record.hardware.memory_mib
-            assert (
-                max(sum((Counter(s.gpu_milli) for s in shares), Counter()).values() or [0]) <= 1000
-            )
-            assert cluster.free.rooms.get(name) == (node.room() if node.state == "up" else None)
+            assert sum(t.share.memory_mib for t in tenants) <= node.record.hardware.memory_mib
+            gpu_milli = sum((Counter(t.share.gpu_milli) for t in tenants), Counter())
+            assert max(gpu_milli.values(), default=0) <= 1000
+            for tenant in (t for t in tenants if t.frozen):
+                assert len(tenant.task.shares) == 1
+                assert not tenant.job.spec.no_freeze
+                assert not tenant.job.spec.request.gpus
+            counted = copy.copy(node)
+            counted.recount()
+            assert (node.room, node.free_cores) == (counted.room, counted.free_cores)
+            assert cluster.free.rooms.get(name) == (node.room if node.state == "up" else None)
+        everyone = [tenant for node in cluster.nodes.values() for tenant in node.tenants.values()]
+        assert [entry[0] for entry in cluster.endings] == sorted(t.ends_at for t in everyone)
+        assert set(cluster.frozen) == {tenant for tenant in everyone if tenant.frozen}
+        assert cluster.free.cores == sum(room.cores for room in cluster.free.rooms.values())

@@ -8,12 +8,14 @@ import json
 import math
 import os
 import resource
+import select
 import signal
 import time
 from typing import Any
 
 from cosched_agent.supervisor import cleanup, kernel, processes
 from cosched_agent.supervisor.control import Control
+from cosched_agent.supervisor.freezer import Freezer
 from cosched_agent.supervisor.owner import LaunchError, Owner, open_log
 from cosched_agent.supervisor.partition import Partition
 from cosched_agent.supervisor.plan import CLAIM, SCRIPT, Exit, Plan, as_bytes
@@ -30,6 +32,8 @@ class Attempt:
         self._folder = folder
         self._plan = plan
         self._partition = Partition(plan["claim"]["parents"], plan["claim"]["partition"])
+        self._freezer = Freezer(self._partition, self._members)
+        self._assignment = 0
         self._main: Child | None = None
         self._steps: dict[int, tuple[str, Child]] = {}
         self._step_codes: dict[str, int | None] = {}
@@ -82,7 +86,7 @@ class Attempt:
         except OSError as error:
             self._end("node_fault", f"cannot prepare the job: {error}", 0)
         else:
-            self._control.announce(phase="running", gpus=plan["gpus"], head=plan["head"])
+            self._control.announce(phase="running", gpus=plan["gpus"])
 
     def _start_clock(self) -> None:
         """Away from the head it starts with the first step, so the head's runs out first."""
@@ -99,18 +103,38 @@ class Attempt:
             for message in messages:
                 if "stop" in message:
                     self._end("stopped", message["stop"], grace_s)
+                elif "assign" in message:
+                    self._assign(message["assign"], message["cpus"], message["reason"])
                 elif "step" in message:
                     self._run_step(message["step"], message["command"], message["environment"])
             if self._control.terminated:
                 self._end("lost", "the node was shut down under the job", grace_s)
             now = time.monotonic()
-            self._keep_time(now)
+            if not self._freezer.frozen:
+                self._keep_time(now)
             if now >= self._check_at:
                 self._check_limits(now)
             if self._verdict and (now >= self._kill_at or not self._reap()):
                 return
-            due = min(self._warn_at, self._time_up_at, self._kill_at, self._check_at, now + 60)
+            clock = math.inf if self._freezer.frozen else min(self._warn_at, self._time_up_at)
+            due = min(clock, self._kill_at, self._check_at, now + 60)
             messages = self._control.wait(max(0, due - time.monotonic()))
+
+    def _assign(self, number: int, cpus: list[int] | None, reason: str) -> None:
+        """Run on these CPUs, or with None be frozen. The walltime stops meanwhile."""
+        if number > self._assignment:
+            self._assignment = number
+            if self._main:
+                # Until its exec, the job's first process is still settling on its first cores.
+                select.select([self._main.report], [], [], 1)
+            self._freezer.freeze(reason)
+            if cpus is not None:
+                limits = self._plan["limits"]
+                frozen_s = self._freezer.thaw(limits["cpus"], cpus)
+                limits["cpus"] = cpus
+                self._warn_at += frozen_s
+                self._time_up_at += frozen_s
+        self._control.announce(assigned=self._assignment)
 
     def _keep_time(self, now: float) -> None:
         plan = self._plan
@@ -130,6 +154,8 @@ class Attempt:
         young = now - (self._started or now) < 10
         self._check_at = now + (0.1 if young and not has_memory else 1)
         pids = set() if has_memory and has_cpuset else self._members()
+        if self._freezer.frozen:
+            self._freezer.hold()
         if not has_cpuset:
             processes.confine(pids, set(limits["cpus"]))
         if has_memory:
@@ -153,8 +179,11 @@ class Attempt:
         self._end("out_of_memory", f"it ran out of memory ({sizes})", 0)
 
     def _end(self, cause: str, message: str, grace_s: float) -> None:
-        """With no grace, it also cuts short the grace of an earlier verdict."""
-        if not grace_s:
+        """With no grace, it also cuts short the grace of an earlier verdict.
+
+        A frozen job gets none, since it has no cores to spend it on.
+        """
+        if not grace_s or self._freezer.frozen:
             self._kill_at = 0
         elif self._verdict is None:
             self._kill_at = time.monotonic() + grace_s
@@ -215,16 +244,25 @@ class Attempt:
         cleanup.remove_traces(self._plan["claim"], self._partition, self._owner)
         assert self._verdict is not None
         cause, message = self._verdict
+        self._freezer.close()
+        notes = self._freezer.notes()
         if cause == "out_of_memory":
-            self._tell_owner(f"{message}; ask for more with --mem")
+            notes.append(f"{message}; ask for more with --mem")
         elif message and self._plan["head"] and cause != "node_fault":
-            self._tell_owner(message)
+            notes.append(message)
+        if notes:
+            self._tell_owner(notes)
 
-    def _tell_owner(self, message: str) -> None:
+    def _tell_owner(self, notes: list[str]) -> None:
+        """Only at the end, so that no note lands in the middle of the job's own output."""
+
         def append() -> None:
             os.umask(self._plan["umask"])
-            line = f"cosched: job {self._plan['label']}: {message}\n".encode(errors="replace")
-            os.write(open_log(as_bytes(self._plan["stderr"]), truncate=False), line)
+            lines = "".join(f"cosched: job {self._plan['label']}: {note}\n" for note in notes)
+            os.write(
+                open_log(as_bytes(self._plan["stderr"]), truncate=False),
+                lines.encode(errors="replace"),
+            )
 
         self._owner.run(append, timeout_s=5)
 

@@ -24,6 +24,7 @@ def kill_all(
     """Returns when they are gone, however long that takes. `reap` says if children remain."""
     started, pause_s = time.monotonic(), 0.001
     while reap() or members():
+        # Frozen, even a fork bomb cannot outrun the kill. On v1 it takes effect at the thaw.
         partition.set_frozen(True)
         processes.signal_all(members, signal.SIGKILL)
         partition.set_frozen(False)

@@ -57,7 +57,6 @@ class Partition:
         return pids - {0}
 
     def set_frozen(self, frozen: bool) -> None:
-        """Best effort: it lets a kill outrun a fork bomb."""
         if "freezer" in self._groups:
             version, folder = self._groups["freezer"]
             with suppress(OSError):
@@ -65,6 +64,16 @@ class Partition:
                     write(f"{folder}/freezer.state", "FROZEN" if frozen else "THAWED")
                 else:
                     write(f"{folder}/cgroup.freeze", int(frozen))
+
+    def is_frozen(self) -> bool:
+        version, folder = self._groups["freezer"]
+        if version == 1:
+            return read(f"{folder}/freezer.state").strip() == "FROZEN"
+        return "frozen 1" in read(f"{folder}/cgroup.events")
+
+    def set_cpus(self, cpus: list[int]) -> None:
+        if "cpuset" in self._groups:
+            _limit_cpus(*self._groups["cpuset"], cpus)
 
     def oom_killed(self) -> bool:
         events = self._read_memory("memory.oom_control", "memory.events").splitlines()

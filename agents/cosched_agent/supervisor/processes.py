@@ -70,11 +70,25 @@ def unreclaimable_bytes(pids: Iterable[int]) -> int:
 
 def confine(pids: Iterable[int], cpus: set[int]) -> None:
     """Bring back any thread that has left these CPUs."""
+    for thread, affinity in affinities(pids).items():
+        if not affinity <= cpus:
+            with suppress(OSError):
+                os.sched_setaffinity(thread, affinity & cpus or cpus)
+
+
+def affinities(pids: Iterable[int]) -> dict[int, set[int]]:
+    """By thread."""
+    found = {}
     for pid in pids:
         for thread in _threads(pid):
             with suppress(OSError):
-                if not (affinity := os.sched_getaffinity(thread)) <= cpus:
-                    os.sched_setaffinity(thread, affinity & cpus or cpus)
+                found[thread] = os.sched_getaffinity(thread)
+    return found
+
+
+def is_stopped(pid: int) -> bool:
+    """Or dead, which for freezing is as good."""
+    return _read(f"{pid}/stat").rpartition(b")")[2][1:2] in b"TtZX"
 
 
 def _listed_children(pid: int) -> list[int]:

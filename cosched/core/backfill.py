@@ -1,0 +1,125 @@
+"""Reservations: when and where a job will start, if every running job takes its whole walltime.
+
+A reservation is of cores, memory and GPUs, not of nodes. Another job may start if it ends first,
+or if it fits in what the reservation leaves over.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
+
+from cosched.core.cluster import Cluster
+from cosched.core.node import Tenant
+from cosched.core.placement import Part, in_order, place, without
+from cosched.core.queue import Shape
+from cosched.core.room import Room
+from cosched.core.views import View, Views
+
+
+@dataclass(slots=True)
+class Reservation:
+    # Infinite if it waits for a job that has no walltime.
+    at: float
+    parts: list[Part]
+    # For each of its nodes, what is left over at that time.
+    spare: dict[str, Room]
+    # The tenants of those nodes that end before it starts, in that order.
+    in_the_way: list[Tenant]
+    # It can start only by taking cores that are kept for GPUs.
+    takes_reserve: bool = False
+
+    def allows(self, walltime_s: int | None, now: float) -> bool:
+        """Whether a job that starts now is gone in time."""
+        return walltime_s is not None and now + walltime_s <= self.at
+
+    def narrow(self, room: Room) -> Room:
+        spare = self.spare.get(room.node)
+        return room if spare is None else room.within(spare)
+
+    def outlasted_by(self, tenant: Tenant) -> None:
+        if spare := self.spare.get(tenant.share.node):
+            tenant.count_in(spare, 1)
+
+
+def reserve(cluster: Cluster, views: Views, shape: Shape, now: float) -> Reservation | None:
+    """None if the job does not fit the nodes that are up, even when they are empty."""
+    for honour in (True, False):
+        if found := plan(cluster, future_view(views, shape, honour), shape, by_walltime(cluster)):
+            found.takes_reserve = not honour
+            found.at = max(now, found.at)
+            return found
+    return None
+
+
+def future_view(views: Views, shape: Shape, honour_reserve: bool) -> View:
+    borrows = shape.can_freeze and shape.request.groups[0].count == 1
+    view = views.of(shape, frozen_if_need_be=borrows, reserve=honour_reserve)
+    if not shape.gpu_milli:
+        return view
+
+    def with_reclaim(room: Room) -> Room:
+        seen, more = view(room), views.reclaimable(shape, room)
+        return seen.offering(seen.cores + more, seen.memory_mib) if more else seen
+
+    return with_reclaim
+
+
+def plan(
+    cluster: Cluster, view: View, shape: Shape, departures: Iterable[tuple[float, Iterable[Tenant]]]
+) -> Reservation | None:
+    """Lets tenants leave, a batch at a time, until the job fits."""
+    free = cluster.free
+    first = shape.request.groups[0]
+    present = free.with_gpus if first.gpus and len(shape.request.groups) == 1 else free.with_cores
+    seen = {name: view(room) for name, room in present.items()}
+    if shape.gpu_milli and present is not free.with_gpus:
+        seen |= {name: view(room) for name, room in free.with_gpus.items()}
+    capacity = {name: room.capacity(first) for name, room in seen.items()}
+    total = sum(capacity.values())
+    future: dict[str, Room] = {}
+    gone: list[Tenant] = []
+    at = -math.inf
+    batches = iter(departures)
+    while True:
+        if total >= first.count and (parts := _place_late(cluster, shape, seen)):
+            spare = {part.node: seen[part.node] for part in parts}
+            for part in parts:
+                room = spare[part.node]
+                spare[part.node] = room.offering(0, 0) if shape.alone else without(room, part)
+            return Reservation(at, parts, spare, [t for t in gone if t.share.node in spare])
+        if (batch := next(batches, None)) is None:
+            return None
+        at, tenants = batch
+        for tenant in tenants:
+            name = tenant.share.node
+            if name in free.rooms:
+                room = future.get(name) or future.setdefault(name, free.rooms[name].copy())
+                tenant.count_in(room, -1)
+                cluster.nodes[name].keep_to_hardware(room)
+                gone.append(tenant)
+                seen[name] = view(room)
+                total -= capacity.get(name, 0)
+                capacity[name] = seen[name].capacity(first)
+                total += capacity[name]
+
+
+def _place_late(cluster: Cluster, shape: Shape, seen: dict[str, Room]) -> list[Part] | None:
+    """On what is busy now, where it can be, so that what is free now stays free to use."""
+    rooms = cluster.free.rooms
+
+    def free_now(room: Room) -> tuple[int, int]:
+        now = rooms[room.node]
+        return len(now.gpu_milli) if shape.gpu_milli else 0, now.cores
+
+    return place(shape.request, in_order(sorted(seen.values(), key=free_now)))
+
+
+def by_walltime(cluster: Cluster) -> Iterable[tuple[float, Iterable[Tenant]]]:
+    """Jobs with no walltime leave one by one, the oldest first."""
+    for ends_at, entries in groupby(cluster.endings, itemgetter(0)):
+        if ends_at == math.inf:
+            yield from ((ends_at, (entry[2],)) for entry in entries)
+        else:
+            yield ends_at, map(itemgetter(2), entries)

@@ -1,0 +1,137 @@
+"""Taking lent cores back, by moving or freezing their borrowers, and thawing those again.
+
+A frozen job keeps its memory, and its walltime stops. Cores change hands here at once; `orders`
+sees to it that on the node they are let go before they are taken.
+"""
+
+import math
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from cosched.core import orders
+from cosched.core.cluster import Cluster
+from cosched.core.hardware import Gpu
+from cosched.core.node import Node, Tenant
+
+# A job that has been frozen for this part of `max_frozen_s` swaps with one that has been less.
+_TURN = 1 / 4
+
+
+def borrowers(node: Node) -> list[Tenant]:
+    """Those that can give cores back now. One that has yet to start has none to give."""
+    return [t for t in node.tenants.values() if t.freezable and t.confirmed >= 0 and not t.frozen]
+
+
+def cheapest(cluster: Cluster, able: list[Tenant], cores: int) -> tuple[float, list[Tenant]] | None:
+    """Whom to freeze for this many cores, and how much harm that does.
+
+    A large job waits longer to thaw and idles more cores, and one that has been frozen before
+    has had its turn.
+    """
+    turn_s = _TURN * cluster.policy.max_frozen_s
+
+    def harm(tenant: Tenant) -> float:
+        return (2 + len(tenant.share.cores)) * (1 + tenant.task.frozen_s / turn_s)
+
+    if cores <= 0:
+        return 0, []
+    options = [[tenant] for tenant in able if len(tenant.share.cores) >= cores]
+    several: list[Tenant] = []
+    small = (tenant for tenant in able if len(tenant.share.cores) < cores)
+    for tenant in sorted(small, key=lambda t: harm(t) / len(t.share.cores)):
+        several.append(tenant)
+        cores -= len(tenant.share.cores)
+        if cores <= 0:
+            options.append(several)
+            break
+    return min(((sum(map(harm, o)), o) for o in options), key=lambda pair: pair[0], default=None)
+
+
+def thaw_delay_s(node: Node, cores: int, now: float) -> float:
+    """How long until this many more cores come free here, if jobs take their whole walltime."""
+    missing = cores + node.room.owed_cores
+    for ends_at, held in sorted(
+        (t.ends_at, len(t.share.cores)) for t in node.tenants.values() if not t.frozen
+    ):
+        missing -= held
+        if missing <= 0:
+            return max(0, ends_at - now)
+    return math.inf
+
+
+def freeze(cluster: Cluster, tenants: list[Tenant], reason: str, now: float) -> None:
+    with cluster.changing(tenants, now):
+        for tenant in tenants:
+            tenant.task.frozen_at, tenant.task.reason = now, reason
+    for tenant in tenants:
+        orders.revise(cluster, tenant, was_frozen=False)
+        cluster.save_task(tenant.task)
+
+
+def make_way(cluster: Cluster, node: Node, gpus: Sequence[Gpu], cores: int, now: float) -> None:
+    """Move borrowers off the cores beside these GPUs, as far as other free cores allow."""
+    near = {core for gpu in gpus for core in gpu.near_cores}
+    if not near:
+        return
+    in_the_way = [t for t in borrowers(node) if near.intersection(t.share.cores)]
+    for tenant in sorted(in_the_way, key=lambda t: len(t.share.cores)):
+        missing = min(cores, len(near)) - len(node.free_cores & near)
+        elsewhere = node.free_cores - near
+        if missing <= 0 or not elsewhere:
+            return
+        old = tenant.share.cores
+        whole = elsewhere | (set(old) - near)
+        if len(whole) >= len(old):
+            new = node.topology.choose_like(whole, old)
+        else:
+            given = set(node.topology.choose(near.intersection(old), min(missing, len(elsewhere))))
+            new = tuple(
+                sorted((set(old) - given).union(node.topology.choose(elsewhere, len(given))))
+            )
+        _resettle(cluster, tenant, new, now)
+
+
+def mark_overdue(cluster: Cluster, now: float) -> None:
+    limit_s = cluster.policy.max_frozen_s
+    late = [t for t in cluster.frozen if not t.overdue and t.task.frozen_for(now) >= limit_s]
+    with cluster.changing(late, now):
+        for tenant in late:
+            tenant.overdue = True
+
+
+def thaw(cluster: Cluster, now: float) -> None:
+    """The longest frozen first. Smaller ones may pass it, unless it is overdue."""
+    turn_s = _TURN * cluster.policy.max_frozen_s
+    closed = set()
+    for tenant in sorted(cluster.frozen, key=lambda t: -t.task.frozen_for(now)):
+        task, node = tenant.task, cluster.nodes[tenant.share.node]
+        if node in closed or not node.connected or node.strays or task.verdict is not None:
+            continue
+        missing = len(tenant.share.cores) - node.room.cores
+        if missing > 0 and (tenant.overdue or now - (task.frozen_at or 0) >= turn_s):
+            luckier = [
+                t for t in borrowers(node) if t.task.frozen_s + turn_s <= task.frozen_for(now)
+            ]
+            if swap := cheapest(cluster, luckier, missing):
+                freeze(cluster, swap[1], f"taking its turn after job {task.id}", now)
+                missing = 0
+        if missing <= 0:
+            _resettle(
+                cluster, tenant, node.topology.choose_like(node.free_cores, tenant.share.cores), now
+            )
+            cluster.queue.wake()
+        elif tenant.overdue:
+            closed.add(node)
+
+
+def _resettle(cluster: Cluster, tenant: Tenant, cores: tuple[int, ...], now: float) -> None:
+    task, was_frozen = tenant.task, tenant.frozen
+    with cluster.changing([tenant], now):
+        task.end_freeze(now)
+        task.reason = ""
+        tenant.overdue = False
+        tenant.share = replace(tenant.share, cores=cores)
+        task.shares = (tenant.share,)
+    orders.revise(cluster, tenant, was_frozen=was_frozen)
+    cluster.save_task(task)

@@ -1,0 +1,53 @@
+"""What a site can choose. The simulator's baselines are this same core with parts switched off."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+DEFAULT_QUEUE = "default"
+
+
+@dataclass(frozen=True)
+class QueueRules:
+    # Added to each job's own.
+    priority: int = 0
+    walltime_s: int | None = None
+    max_walltime_s: int | None = None
+    # For one user's running jobs in the queue, together.
+    max_cores: int | None = None
+    max_gpus: int | None = None
+    no_freeze: bool = False
+    preemptible: bool = False
+
+
+@dataclass(frozen=True)
+class Account:
+    users: tuple[str, ...]
+    weight: float = 1
+
+
+@dataclass(frozen=True)
+class Policy:
+    # For jobs that do not say. With None, memory follows from the nodes and time has no limit.
+    memory_per_core_mib: int | None = None
+    walltime_s: int | None = None
+    queues: dict[str, QueueRules] = field(default_factory=dict)
+    accounts: dict[str, Account] = field(default_factory=dict)
+    # Of past use. None is first come, first served.
+    half_life_s: int | None = 7 * 86_400
+    # None follows recent GPU jobs.
+    cores_per_gpu: int | None = None
+    max_frozen_s: int = 3600
+
+    # GPU jobs have a queue and a backfill reservation of their own, and go first.
+    gpus_first: bool = True
+    # For how many of the free GPUs cores are kept.
+    ready: Literal["demand", "all", "none"] = "demand"
+    lend: bool = True
+    one_job_a_node: bool = False
+
+    def queue(self, name: str | None) -> QueueRules:
+        """A queue that has since been removed has no rules."""
+        return self.queues.get(name or DEFAULT_QUEUE, _NO_RULES)
+
+
+_NO_RULES = QueueRules()

@@ -1,0 +1,45 @@
+"""Requeues jobs that asked for it, when that lets a queue's head start at once."""
+
+from cosched.core import backfill, lifecycle
+from cosched.core.cluster import Cluster
+from cosched.core.job import State
+from cosched.core.node import Tenant
+from cosched.core.queue import Head
+from cosched.core.views import Views
+
+
+def preempt(cluster: Cluster, views: Views, head: Head, now: float) -> None:
+    """For a job of higher priority, or a GPU job that wants lent cores or memory back.
+
+    The head's reservation then keeps the room for it while the victims end.
+    """
+    job = head.job
+
+    def yields(tenant: Tenant) -> bool:
+        lent = job.wants_gpus and not tenant.job.wants_gpus
+        return tenant.task.verdict is None and tenant.job.spec.priority < job.spec.priority + lent
+
+    victims = sorted(filter(yields, cluster.preemptible), key=_expendability)
+    if not victims:
+        return
+    ending = [tenant for *_, tenant in cluster.endings if tenant.task.verdict is not None]
+    view = backfill.future_view(views, head.shape, honour_reserve=False)
+
+    def fits_without(gone: list[Tenant]) -> backfill.Reservation | None:
+        return backfill.plan(
+            cluster, view, head.shape, [(now, ending), *((now, [t]) for t in gone)]
+        )
+
+    found = fits_without(victims)
+    needed = [tenant for tenant in found.in_the_way if tenant.task.verdict is None] if found else []
+    for tenant in reversed(needed[:-1]):
+        if fits_without(fewer := [other for other in needed if other is not tenant]):
+            needed = fewer
+    for tenant in needed:
+        lifecycle.stop(cluster, tenant.task, State.PENDING, f"preempted for job {job.number}", now)
+        head.binds = True
+
+
+def _expendability(tenant: Tenant) -> tuple[int, float]:
+    """The lowest priority first, and then the least work lost."""
+    return tenant.job.spec.priority, -(tenant.task.started_at or 0)

@@ -1,0 +1,138 @@
+"""Finding room for one job now, and starting it there."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from cosched.core import lending, lifecycle
+from cosched.core.backfill import Reservation
+from cosched.core.binding import choose_gpus, make_share
+from cosched.core.cluster import Cluster
+from cosched.core.job import Job, Task
+from cosched.core.placement import Candidates, Part, in_order, place
+from cosched.core.queue import Shape
+from cosched.core.request import Group
+from cosched.core.room import Room
+from cosched.core.views import View, Views
+
+# In choosing whom to freeze, the likely wait to thaw counts between these bounds.
+_LEAST_DELAY_S, _MOST_DELAY_S = 600, 86_400
+
+
+def find_room(
+    cluster: Cluster,
+    views: Views,
+    shape: Shape,
+    now: float,
+    outlasted: Sequence[Reservation] = (),
+    undisturbed: Sequence[Reservation] = (),
+    *,
+    reserve: bool = True,
+) -> list[Part] | None:
+    """The job keeps within what `outlasted` leave over, and freezes nobody on `undisturbed`."""
+    if shape.gpu_milli > cluster.free.gpu_milli:
+        return None
+    request = shape.request
+    if shape.cores <= cluster.free.cores:
+        if shape.can_freeze:
+            view = _narrowed(views.of(shape, frozen_if_need_be=True, reserve=reserve), outlasted)
+            parts = place(request, _through(cluster, view), one_node=True)
+            if parts or request.groups[0].count == 1:
+                return parts
+        view = _narrowed(views.of(shape, reserve=reserve), outlasted)
+        if parts := place(request, _through(cluster, view)):
+            return parts
+    if shape.gpu_milli and cluster.policy.lend:
+        return _by_reclaiming(
+            cluster, views, shape, views.of(shape, reserve=reserve), outlasted, undisturbed, now
+        )
+    return None
+
+
+def start(
+    cluster: Cluster, job: Job, parts: list[Part], outlasted: Sequence[Reservation], now: float
+) -> Task:
+    task_id = job.next_to_start()
+    assert task_id is not None
+    by_node: dict[str, list[Part]] = defaultdict(list)
+    for part in parts:
+        by_node[part.node].append(part)
+    shares = []
+    for name, here in by_node.items():
+        node = cluster.nodes[name]
+        cores = sum(part.chunks * part.group.cores for part in here)
+        if (missing := cores - node.room.cores + node.room.overdue_cores) > 0:
+            victims = lending.cheapest(cluster, lending.borrowers(node), missing)
+            assert victims is not None
+            lending.freeze(cluster, victims[1], f"GPU job {task_id} took its cores back", now)
+        room = _narrowed(lambda room: room, outlasted)(node.room)
+        gpus = choose_gpus(node, room, here, cluster.mix) if job.wants_gpus else []
+        lending.make_way(cluster, node, [gpu for gpu, _ in gpus], cores, now)
+        shares.append(make_share(node, room, here, gpus, job.spec.request.exclusive))
+    task = lifecycle.start(cluster, job, task_id, tuple(shares), now)
+    for reservation in outlasted:
+        for name in by_node:
+            reservation.outlasted_by(cluster.nodes[name].tenants[task.attempt])
+    return task
+
+
+def _narrowed(view: View, reservations: Sequence[Reservation]) -> View:
+    def narrowed(room: Room) -> Room:
+        room = view(room)
+        for reservation in reservations:
+            room = reservation.narrow(room)
+        return room
+
+    return narrowed if reservations else view
+
+
+def _through(cluster: Cluster, view: View) -> Candidates:
+    def candidates(group: Group, tightest_first: bool) -> Iterable[Room]:
+        return map(view, cluster.free.candidates(group, tightest_first))
+
+    return candidates
+
+
+def _by_reclaiming(
+    cluster: Cluster,
+    views: Views,
+    shape: Shape,
+    view: View,
+    outlasted: Sequence[Reservation],
+    undisturbed: Sequence[Reservation],
+    now: float,
+) -> list[Part] | None:
+    """Takes cores back one chunk at a time, each where it does least harm, until the job fits."""
+    free = cluster.free
+    several = len(shape.request.groups) > 1
+    rooms = (free.with_cores if several else {}) | free.with_gpus
+    seen = {name: _narrowed(view, outlasted)(room) for name, room in rooms.items()}
+    steps: list[tuple[float, str, int]] = []
+    for name, room in free.with_gpus.items():
+        more = views.reclaimable(shape, room)
+        if more and not any(name in reservation.spare for reservation in undisturbed):
+            most = view(room)
+            most = _narrowed(lambda r: r, outlasted)(
+                most.offering(most.cores + more, most.memory_mib)
+            )
+            steps += _steps(cluster, shape, seen[name], most, now)
+    for _, name, cores in sorted(steps):
+        seen[name] = seen[name].offering(max(cores, seen[name].cores), seen[name].memory_mib)
+        if parts := place(shape.request, in_order(list(seen.values()))):
+            return parts
+    return None
+
+
+def _steps(
+    cluster: Cluster, shape: Shape, seen: Room, most: Room, now: float
+) -> Iterator[tuple[float, str, int]]:
+    """For each further chunk that a node could hold: the harm for each, and the cores for all."""
+    node = cluster.nodes[seen.node]
+    able = lending.borrowers(node)
+    for group in shape.request.groups:
+        held = seen.capacity(group)
+        for chunks in range(held + 1, min(group.count, most.capacity(group)) + 1):
+            cores = chunks * group.cores
+            missing = cores - node.room.cores + node.room.overdue_cores
+            if found := lending.cheapest(cluster, able, missing):
+                delay_s = min(_MOST_DELAY_S, lending.thaw_delay_s(node, missing, now))
+                yield found[0] * (_LEAST_DELAY_S + delay_s) / (chunks - held), seen.node, cores

@@ -1,0 +1,114 @@
+"""How much of a node's room a job may have, once the reserve and frozen jobs are allowed for."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+from cosched.core.cluster import Cluster
+from cosched.core.placement import in_order, place
+from cosched.core.queue import Shape
+from cosched.core.request import WHOLE_GPU
+from cosched.core.room import Room
+
+View = Callable[[Room], Room]
+_MAX_REMEMBERED_SHAPES = 10_000
+
+
+class Views:
+    """Good until the next job starts."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+
+    @cached_property
+    def ready(self) -> dict[str, int]:
+        cluster = self._cluster
+        return cluster.reserve.choose(cluster.free.with_gpus.values(), cluster.ready_targets)
+
+    @cached_property
+    def _open_cores(self) -> tuple[list[int], list[int]]:
+        """The cores that a CPU job may have on each node, with the reserve and without it."""
+        cluster, everything, unreserved = self._cluster, [], []
+        for name, room in cluster.free.with_cores.items():
+            if (cores := room.cores - room.owed_cores) > 0:
+                everything.append(cores)
+                if name in self.ready:
+                    cores -= self.idle_reserve(room, self.ready[name])[0]
+                if cores > 0:
+                    unreserved.append(cores)
+        return everything, unreserved
+
+    def might_fit(self, shape: Shape, *, reserve: bool = True) -> bool:
+        """Quick, and never wrongly false."""
+        free = self._cluster.free
+        if shape.gpu_milli > free.gpu_milli:
+            return False
+        if shape.alone:
+            return any(not room.jobs for room in free.with_cores.values())
+        if shape.gpu_milli or shape.cores > free.cores:
+            return bool(shape.gpu_milli)
+        everything, unreserved = self._open_cores
+        if shape.can_freeze and max(everything, default=0) >= shape.cores:
+            return True
+        group = shape.request.groups[0]
+        cores = unreserved if reserve and self._honours_reserve(shape) else everything
+        return sum([count // group.cores for count in cores]) >= group.count
+
+    def idle_reserve(self, room: Room, gpus: int) -> tuple[int, int]:
+        """The cores and MiB that must stay free for these GPUs, beyond what is lent."""
+        cores, memory_mib = self._cluster.reserve.for_one_gpu(room)
+        lent = room.freezable_cores + room.evictable_cores if self._cluster.policy.lend else 0
+        return max(0, gpus * cores - lent), max(0, gpus * memory_mib - room.evictable_mib)
+
+    def _honours_reserve(self, shape: Shape) -> bool:
+        return not shape.can_evict and not self.needs_reserve(shape)
+
+    def of(self, shape: Shape, *, frozen_if_need_be: bool = False, reserve: bool = True) -> View:
+        """`frozen_if_need_be` is for a job that will be freezable, and so borrows kept cores."""
+        ready = self.ready if reserve and self._honours_reserve(shape) else {}
+        own_gpus = math.ceil(shape.gpu_milli / WHOLE_GPU)
+
+        def view(room: Room) -> Room:
+            if shape.alone and room.jobs:
+                return room.offering(0, 0)
+            cores = room.cores - (room.overdue_cores if own_gpus else room.owed_cores)
+            memory_mib = room.memory_mib
+            if room.node in ready:
+                others = ready[room.node]
+                if own_gpus:
+                    # It may use the reserve of the GPUs that it takes, but not of the rest.
+                    others = min(others, room.free_gpus - own_gpus)
+                if others > 0:
+                    kept_cores, kept_mib = self.idle_reserve(room, others)
+                    cores -= 0 if frozen_if_need_be else kept_cores
+                    memory_mib -= kept_mib
+            if (cores, memory_mib) == (room.cores, room.memory_mib):
+                return room
+            return room.offering(cores, memory_mib)
+
+        return view
+
+    def reclaimable(self, shape: Shape, room: Room) -> int:
+        """A GPU job takes back at most its GPUs' even share of the node's cores."""
+        if not shape.gpu_milli or not room.freezable_cores or not room.gpu_milli or shape.alone:
+            return 0
+        gpus = min(room.free_gpus, math.ceil(shape.gpu_milli / WHOLE_GPU))
+        even_share = math.ceil(gpus * len(room.hardware.cores) / len(room.hardware.gpus))
+        return min(room.freezable_cores, even_share)
+
+    def needs_reserve(self, shape: Shape) -> bool:
+        """Whether the job could never run if each node kept even one GPU ready."""
+        cluster, request = self._cluster, shape.request
+        needs = cluster.needs_reserve.get(request)
+        if needs is None:
+            if len(cluster.needs_reserve) >= _MAX_REMEMBERED_SHAPES:
+                cluster.needs_reserve.clear()
+            rooms = []
+            for room in cluster.installed.rooms.values():
+                cores, memory_mib = cluster.reserve.for_one_gpu(room)
+                if shape.gpu_milli > (len(room.hardware.gpus) - 1) * WHOLE_GPU:
+                    cores = memory_mib = 0
+                rooms.append(room.offering(room.cores - cores, room.memory_mib - memory_mib))
+            needs = request.exclusive or not place(request, in_order(rooms))
+            cluster.needs_reserve[request] = needs
+        return needs

@@ -1,0 +1,203 @@
+"""The core's second driver: a clock that jumps, and agents that obey at once."""
+
+import heapq
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from cosched.core import reconcile, starting
+from cosched.core.attempt import AttemptId, Ending, Inventory, Share
+from cosched.core.cluster import Cluster
+from cosched.core.effects import Assign, Launch
+from cosched.core.errors import BadInputError
+from cosched.core.hardware import Hardware
+from cosched.core.job import Caller, Task, User
+from cosched.core.placement import place
+from cosched.core.policy import Policy
+from cosched.core.request import WHOLE_GPU, Request, whole_gpus
+from cosched.core.schedule import schedule
+from cosched.core.spec import JobSpec
+from cosched.core.submit import submit
+from cosched.simulate.trace import Outcome, Stretch, Trace, TraceJob
+
+_SHARED = Policy(ready="none", lend=False)
+_POLICIES = {
+    "cosched": Policy(),
+    "shared": _SHARED,
+    "static": replace(_SHARED, ready="all"),
+    "exclusive": replace(_SHARED, gpus_first=False, one_job_a_node=True),
+    "easy": replace(_SHARED, gpus_first=False, half_life_s=None),
+}
+POLICIES = tuple(_POLICIES)
+# The daemon also schedules when nothing has happened, which matters only to frozen jobs.
+_TICK_S = 60
+
+Progress = Callable[[int], None]
+
+
+def run(trace: Trace, policy: str, progress: Progress = lambda _: None) -> Outcome:
+    rules = _POLICIES[policy]
+    if policy == "static":
+        groups = (group for job in trace.jobs for group in job.request.groups if group.gpus)
+        most = max(
+            (g.cores / math.ceil(g.gpus * g.gpu_milli / WHOLE_GPU) for g in groups), default=0
+        )
+        rules = replace(rules, cores_per_gpu=math.ceil(most)) if most else _SHARED
+    return Simulation(trace, rules).run(progress)
+
+
+def pack(
+    nodes: dict[str, Hardware], requests: Sequence[Request], progress: Progress = lambda _: None
+) -> float:
+    """The percentage of all GPUs that is allocated once each request has been tried, in order."""
+    cluster = _cluster(nodes, _SHARED)
+    installed_milli = cluster.free.gpu_milli
+    caller = Caller(User(0, "pack"))
+    for done, request in enumerate(requests, 1):
+        try:
+            job = submit(cluster, JobSpec(name="pod", request=request), caller, {}, 0)
+        except BadInputError:
+            continue
+        if parts := place(job.spec.request, cluster.free.candidates):
+            starting.start(cluster, job, parts, (), 0)
+        progress(done)
+    return 100 * (1 - cluster.free.gpu_milli / installed_milli) if installed_milli else 0.0
+
+
+def _cluster(nodes: dict[str, Hardware], policy: Policy) -> Cluster:
+    cluster = Cluster(policy)
+    for name, hardware in nodes.items():
+        reconcile.node_connected(cluster, name, hardware, name, "boot", Inventory(), 0)
+    return cluster
+
+
+class _Run:
+    """A started job. It makes progress only while it is not frozen."""
+
+    def __init__(self, traced: TraceJob, task: Task, now: float) -> None:
+        self.traced = traced
+        self.task = task
+        self.shares: tuple[Share, ...] = task.shares
+        self.left_s = traced.runtime_s
+        self.since = now
+        self.frozen = False
+
+    @property
+    def ends_at(self) -> float:
+        return math.inf if self.frozen else self.since + self.left_s
+
+
+class Simulation:
+    def __init__(self, trace: Trace, policy: Policy) -> None:
+        self.cluster = _cluster(trace.nodes, policy)
+        self._trace = trace
+        self._outcome = Outcome([], {}, 0)
+        self._traced: dict[int, TraceJob] = {}
+        self._runs: dict[AttemptId, _Run] = {}
+        self._ends: list[tuple[float, int, AttemptId]] = []
+        # Started, and not yet reported as running. No job is frozen in the instant that it starts.
+        self._unreported: list[tuple[str, AttemptId]] = []
+        self._ended: list[Task] = []
+        self._callers: dict[str, Caller] = {}
+
+    def run(self, progress: Progress) -> Outcome:
+        arrivals = self._trace.jobs[::-1]
+        now = -math.inf
+        while arrivals or self._runs:
+            tick = now + _TICK_S if self.cluster.frozen else math.inf
+            end = self._ends[0][0] if self._ends else math.inf
+            now = min(arrivals[-1].submit_s if arrivals else math.inf, end, tick)
+            self._report_starts(now)
+            while self._ends and self._ends[0][0] == now:
+                self._end(heapq.heappop(self._ends)[2], now)
+                progress(len(self._ended) + len(self._outcome.unfit))
+            while arrivals and arrivals[-1].submit_s == now:
+                self._submit(arrivals.pop(), now)
+            self.settle(now)
+        assert not self.cluster.jobs, "a job that fits was never started"
+        self._outcome.stranded_gpu_s = sum(task.stranded_gpu_s for task in self._ended)
+        return self._outcome
+
+    def settle(self, now: float) -> None:
+        cluster = self.cluster
+        while True:
+            schedule(cluster, now)
+            while orders := cluster.take_effects().orders:
+                for order in orders:
+                    if isinstance(order, Launch):
+                        self._launch(order, now)
+                    elif isinstance(order, Assign):
+                        self._assign(order, now)
+            if not cluster.queue.restless:
+                return
+
+    def _submit(self, traced: TraceJob, now: float) -> None:
+        if traced.user not in self._callers:
+            self._callers[traced.user] = Caller(User(len(self._callers), traced.user), admin=True)
+        spec = JobSpec(
+            name="job",
+            request=traced.request,
+            walltime_s=traced.walltime_s,
+            no_freeze=traced.no_freeze,
+            priority=traced.priority,
+        )
+        try:
+            job = submit(self.cluster, spec, self._callers[traced.user], {}, now)
+        except BadInputError as error:
+            self._outcome.unfit[traced.id] = str(error).removeprefix("the job could never start: ")
+        else:
+            self._traced[job.number] = traced
+
+    def _launch(self, order: Launch, now: float) -> None:
+        attempt = order.attempt
+        if order.node != order.shares[0].node:
+            self._tell(order.node, Inventory(live=((attempt, "running"),)), now)
+        elif attempt not in self._runs:
+            _, task = self.cluster.task_of(attempt)
+            self._runs[attempt] = _Run(self._traced.pop(attempt.task.job), task, now)
+            self._expect_end(attempt)
+            self._unreported.append((order.node, attempt))
+
+    def _report_starts(self, now: float) -> None:
+        for node, attempt in self._unreported:
+            self._tell(node, Inventory(live=((attempt, "running"),)), now)
+        self._unreported.clear()
+
+    def _assign(self, order: Assign, now: float) -> None:
+        attempt, run = order.attempt, self._runs[order.attempt]
+        self._close_stretch(run, now)
+        run.frozen = order.cores is None
+        self._expect_end(attempt)
+        news = Inventory(live=((attempt, "running"),), assigned=((attempt, order.number),))
+        self._tell(order.node, news, now)
+
+    def _expect_end(self, attempt: AttemptId) -> None:
+        if not (run := self._runs[attempt]).frozen:
+            heapq.heappush(self._ends, (run.ends_at, attempt.task.job, attempt))
+
+    def _end(self, attempt: AttemptId, now: float) -> None:
+        run = self._runs.get(attempt)
+        if run is None or run.ends_at != now:
+            return  # It was frozen after this end was expected.
+        self._close_stretch(run, now)
+        del self._runs[attempt]
+        self._ended.append(run.task)
+        news = Inventory(ended=((attempt, Ending("exited", 0)),))
+        for share in reversed(run.shares):
+            self._tell(share.node, news, now)
+
+    def _close_stretch(self, run: _Run, now: float) -> None:
+        if now > run.since:
+            for share in run.shares:
+                cores = 0 if run.frozen else len(share.cores)
+                gpus = whole_gpus(sum(share.gpu_milli.values()))
+                self._outcome.stretches.append(
+                    Stretch(
+                        run.traced.id, share.node, run.since, now, cores, gpus, share.memory_mib
+                    )
+                )
+            run.left_s -= 0 if run.frozen else now - run.since
+            run.since = now
+
+    def _tell(self, node: str, news: Inventory, now: float) -> None:
+        reconcile.node_updated(self.cluster, self.cluster.nodes[node], news, now)
