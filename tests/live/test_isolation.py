@@ -82,6 +82,21 @@ def test_without_cgroups_detached_children_and_a_dead_supervisors_job_are_still_
     assert (fallback.ended(job)["state"], alive(pid)) == ("lost", False)
 
 
+@pytest.mark.parametrize("last_line", [until("never"), "exec env -i sleep 1000"])
+def test_without_cgroups_a_dead_supervisors_job_cannot_hide_by_dropping_its_environment(
+    fallback, last_line
+):
+    def bare(name):
+        return f"env -i sh -c 'echo $$ > {name}; exec sleep 1000'"
+
+    script = f"{bare('child')} &\n({bare('orphan')} &)\nsetsid {bare('detached')} &"
+    job, pid = fallback.running(f"echo $PPID > supervisor\n{script}\n{last_line}")
+    pids = [pid, *(int(fallback.read(name)) for name in ("child", "orphan", "detached"))]
+    kill(int(fallback.read("supervisor")))
+    assert fallback.ended(job)["state"] == "lost"
+    assert not list(filter(alive, pids))
+
+
 def gpu_nodes(folder, minors):
     """Device nodes with NVIDIA's numbers. With no driver, an open that is allowed gives ENXIO."""
     for minor in minors:

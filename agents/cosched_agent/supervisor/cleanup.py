@@ -10,7 +10,8 @@ from cosched_agent.supervisor import processes
 from cosched_agent.supervisor.control import Control
 from cosched_agent.supervisor.owner import Owner
 from cosched_agent.supervisor.partition import Partition
-from cosched_agent.supervisor.plan import CLAIM, MARKER, Claim, Exit, read_record, write_exit
+from cosched_agent.supervisor.plan import CLAIM, Claim, Exit, read_record, write_exit
+from cosched_agent.supervisor.remains import Remains
 
 STUCK_AFTER_S = 60
 
@@ -61,11 +62,12 @@ def sweep(control: Control, folder: str) -> None:
     claim: Claim | None = read_record(f"{folder}/{CLAIM}")
     if claim:
         partition = Partition(claim["parents"], claim["partition"])
-        marker = f"{MARKER}={claim['partition']}".encode()
         if claim["parents"]:
             kill_all(control, partition, partition.pids)
         else:
-            kill_all(control, partition, lambda: processes.carrying(marker))
+            remains = Remains(claim, folder)
+            remains.halt()
+            kill_all(control, partition, remains.pids)
         remove_traces(claim, partition, Owner.of(claim["uid"]))
     record = Exit(
         cause="lost",

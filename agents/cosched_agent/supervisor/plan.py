@@ -11,6 +11,7 @@ from typing import Any, Literal, TypedDict
 CONTROL = "control"
 CLAIM = "claim"
 EXIT = "exit"
+LEADER = "leader"
 SCRIPT = "script"
 # Set to the partition's name in a job's environment, to find its processes without a cgroup.
 MARKER = "COSCHED_PARTITION"

@@ -3,12 +3,42 @@
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 from cosched_agent.supervisor import kernel
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _PIDFDS_AT_ONCE = 256
+
+
+class Status(NamedTuple):
+    parent: int
+    session: int
+    # In ticks since boot. With the pid, it names a process for good.
+    started: int
+    zombie: bool
+
+
+def status(pid: int) -> Status | None:
+    if not (fields := _read(f"{pid}/stat").rpartition(b")")[2].split()):
+        return None
+    # A process whose first thread has exited also shows as Z.
+    zombie = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
+    return Status(int(fields[1]), int(fields[3]), int(fields[19]), zombie)
+
+
+def table() -> dict[int, Status]:
+    return {pid: found for pid in _all_pids() if (found := status(pid))}
+
+
+def real_uid(pid: int) -> int | None:
+    fields = _read(f"{pid}/status").partition(b"\nUid:")[2].split()
+    return int(fields[0]) if fields else None
+
+
+def boot_id() -> str:
+    return _read("sys/kernel/random/boot_id").decode().strip()
 
 
 def descendants(root: int) -> set[int]:
@@ -84,9 +114,8 @@ def _listed_children(pid: int) -> list[int]:
 
 def _scanned_children() -> Callable[[int], list[int]]:
     children: dict[int, list[int]] = {}
-    for pid in _all_pids():
-        if after_name := _read(f"{pid}/stat").rpartition(b")")[2].split():
-            children.setdefault(int(after_name[1]), []).append(pid)
+    for pid, found in table().items():
+        children.setdefault(found.parent, []).append(pid)
     return lambda parent: children.get(parent, [])
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, NoReturn
 from cosched_agent.supervisor.owner import LaunchError, Owner, open_log
 from cosched_agent.supervisor.partition import Partition, write
 from cosched_agent.supervisor.plan import SCRIPT, THREADS, Plan, as_bytes
+from cosched_agent.supervisor.remains import record_leader
 
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
 _BOURNE_SHELLS = (b"sh", b"bash", b"dash", b"ksh", b"zsh")
@@ -21,6 +22,8 @@ class Command(NamedTuple):
     environment: dict[bytes, bytes]
     # The job's own script or command, and not a step.
     main: bool
+    # The attempt's folder, for the main command.
+    folder: str | None = None
 
 
 class Child(NamedTuple):
@@ -55,7 +58,7 @@ def main_command(plan: Plan, owner: Owner, folder: str) -> Command:
     environment = {name.encode(): os.fsencode(value) for name, value in defaults.items()}
     environment[b"PATH"] = _DEFAULT_PATH
     environment |= _encode(plan["environment"])
-    return Command(argv, environment, main=True)
+    return Command(argv, environment, main=True, folder=folder)
 
 
 def step_command(plan: Plan, command: str, caller_environment: dict[str, str]) -> Command:
@@ -89,6 +92,8 @@ def _in_child(
         with _blame("node_fault", "cannot enter the job's partition"):
             _leave_supervisor(report)
             partition.enter()
+            if command.folder and not plan["claim"]["parents"]:
+                record_leader(command.folder)
             os.sched_setaffinity(0, plan["limits"]["cpus"])
             owner.become()
         os.umask(plan["umask"])
