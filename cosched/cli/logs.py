@@ -29,9 +29,17 @@ class _Tail:
             return
         self.found = True
         with open(self.path, "rb") as file:
-            if os.fstat(file.fileno()).st_size >= self._offset:
+            status = os.fstat(file.fileno())
+            if any(
+                os.path.samestat(status, os.fstat(s.fileno())) for s in (sys.stdout, sys.stderr)
+            ):
+                raise CoschedError(
+                    f"{os.fsdecode(self.path)} is also this command's output; send that elsewhere"
+                )
+            if status.st_size >= self._offset:
                 file.seek(self._offset)
-            while chunk := file.read(1 << 20):
+            # No further than its size now, since what is printed may be piped back into it.
+            while chunk := file.read(min(1 << 20, status.st_size - file.tell())):
                 self._sink.write(chunk)
             self._offset = file.tell()
         self._sink.flush()

@@ -20,6 +20,9 @@ _MAX_NAME_BYTES = 200
 _VARIABLE = r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})"
 # A digit after the colon is more likely a time of day in a file's name.
 _HOST = r"[A-Za-z][A-Za-z0-9.-]*:(?![0-9])(?=[^:]*\Z)"
+# These mean something else to each process that opens them.
+_OWN_STREAM = rb"/dev/(std(in|out|err)|tty|fd/.*)|/proc/((thread-)?self|[0-9]+/fd)/.*"
+_STDOUT = ("/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
 
 
 class Submitter(Struct, frozen=True, kw_only=True):
@@ -51,13 +54,16 @@ def output_paths(
     settings: Settings, submitter: Submitter, name: str, *, pbs: bool
 ) -> tuple[bytes, bytes | None]:
     stem = _escaped(_file_name(name))
+    here = Said("./", COMMAND_LINE)
     if pbs:
         defaults = (stem + b".o%j", stem + b".e%j")
     else:
         job = b"cosched-%j_%a" if settings.array else b"cosched-%j"
         defaults = (job + b".out", job + b".err")
+    if settings.stderr and settings.stderr.text in _STDOUT:
+        return _pattern(settings, submitter, settings.stdout or here, stem, defaults[0]), None
     stdout, stderr = (
-        _pattern(settings, submitter, said or Said("./", COMMAND_LINE), stem, default)
+        _pattern(settings, submitter, said or here, stem, default)
         for said, default in zip((settings.stdout, settings.stderr), defaults, strict=True)
     )
     join = settings.join or ("n" if pbs or settings.stderr else "oe")
@@ -89,6 +95,11 @@ def _pattern(
     if path.endswith(b"/") or os.path.isdir(path.replace(b"%%", b"%")):
         path = os.path.join(path, default)
     path = _tidy(path)
+    if re.fullmatch(_OWN_STREAM, os.path.normpath(path)):
+        raise said.origin.error(
+            f"a job cannot write to {shown(said.text)}, as it does not share this command's "
+            "streams; name a file, and follow it with `cosched logs -f`"
+        )
     is_device = os.path.dirname(path) == b"/dev"
     if settings.array and not is_device and b"%a" not in path.replace(b"%%", b""):
         path += settings.index_separator.encode() + b"%a"

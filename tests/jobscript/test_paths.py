@@ -3,7 +3,7 @@ import os
 import pytest
 
 from cosched.core.spec import JobId, expand_path
-from jobscript.submitting import pbs, submit, warnings
+from jobscript.submitting import pbs, refusal, submit, warnings
 
 
 def files(line="", script="true\n", **overrides):
@@ -99,3 +99,23 @@ def test_a_name_stays_text_and_cannot_move_its_file(name, options):
         assert folder == "/proj/run"
         assert file.isprintable()
         assert len(file.encode()) <= 255
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "-o /dev/stdout",
+        "-e /dev/stderr",
+        "-o /dev/stdout -e /dev/stdout",
+        "-o ../../dev//tty",
+        "--array 1-2 -o /dev/fd/63",
+        "-e /proc/self/fd/2",
+    ],
+)
+def test_the_submitters_own_streams_are_refused(line):
+    assert "name a file" in refusal(line)
+
+
+def test_errors_sent_to_standard_output_join_it():
+    assert files("-o log -e /dev/stdout") == ["/proj/run/log"]
+    assert files("", pbs("-N fit", "-e /dev/stdout")) == ["/proj/run/fit.o12"]

@@ -151,6 +151,23 @@ def test_logs_follows_a_job_from_before_its_start_to_its_end(cluster):
         assert (follower.stdout.read(), follower.wait()) == ("two\n", 0)
 
 
+def test_a_log_that_links_to_dev_stdout_does_not_reach_the_agents(cluster):
+    (cluster.work / "link").symlink_to("/dev/stdout")
+    cluster.ended(cluster.submit("echo from-the-job; kill -KILL $$", "-o", "link"))
+    log = (cluster.home / "log/agent-node1.log").read_text()
+    assert "node1 offers" in log
+    assert "from-the-job" not in log
+    assert "killed by signal" not in log
+
+
+def test_logs_never_feeds_on_its_own_output(cluster):
+    job = cluster.ended(cluster.submit("head -c 3000000 /dev/zero", "-o", "log"))["id"]
+    for redirection, copies in ((">> log", 1), ("| cat >> log", 2)):
+        command = f"ulimit -f 40000; cosched logs {job} {redirection}"
+        subprocess.run(["sh", "-c", command], cwd=cluster.work, env=cluster.environment)
+        assert (cluster.work / "log").stat().st_size == 3_000_000 * copies
+
+
 def test_a_users_mistake_fails_the_job_with_its_cause(cluster):
     os.mkfifo(cluster.work / "fifo")
     (cluster.work / "script").write_text("#!/no/such/shell\n")

@@ -71,6 +71,7 @@ class Owner(NamedTuple):
             try:
                 signal.set_wakeup_fd(-1)
                 os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+                discard_output()
                 self.become()
                 chore()
             finally:
@@ -91,6 +92,15 @@ class Owner(NamedTuple):
             self.run(lambda: _empty(path), timeout_s=600)
             with suppress(OSError):
                 os.rmdir(path)
+
+
+def discard_output() -> None:
+    """Call before opening a user's path, which through /dev/stdout could reach the agent's log."""
+    null = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, 1)
+    os.dup2(null, 2)
+    if null > 2:
+        os.close(null)
 
 
 def open_log(path: bytes, *, truncate: bool) -> int:

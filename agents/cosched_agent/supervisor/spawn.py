@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, NoReturn
 
-from cosched_agent.supervisor.owner import LaunchError, Owner, open_log
+from cosched_agent.supervisor.owner import LaunchError, Owner, discard_output, open_log
 from cosched_agent.supervisor.partition import Partition, write
 from cosched_agent.supervisor.plan import SCRIPT, THREADS, Plan, as_bytes
 from cosched_agent.supervisor.remains import record_leader
@@ -118,6 +118,7 @@ def _leave_supervisor(report: int) -> None:
     signal.set_wakeup_fd(-1)
     os.closerange(3, report)
     os.closerange(report + 1, os.sysconf("SC_OPEN_MAX"))
+    discard_output()
     os.setsid()
     for number in _CATCHABLE:
         with suppress(OSError):
