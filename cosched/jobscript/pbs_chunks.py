@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from cosched.core.errors import BadInputError
 from cosched.core.request import MAX_COUNT, MAX_GROUPS, Group
-from cosched.core.units import parse_size_mib
+from cosched.core.units import MIB, parse_size_mib
 from cosched.jobscript import values
 from cosched.jobscript.origin import COMMAND_LINE, Origin, shown
 from cosched.jobscript.pbs_lists import ALIASES, RESOURCES, SHAPES, ignore_resource
@@ -198,8 +198,11 @@ def memory_mib(settings: Settings, name: str, said: Said) -> int | None:
         raise BadInputError(f"{shown(said.text)} is not a size, such as 500mb or 4gb") from None
     if not size_mib:
         settings.warn(said.origin, f"{name}=0 is ignored")
-    elif in_bytes and size_mib == 1:
-        settings.warn(said.origin, f"{name}={text} is in bytes; did you mean {text}mb or {text}gb?")
+    elif in_bytes and float(text) < MIB:
+        raise BadInputError(
+            f"{text} is read as bytes, in which no job can run; add a unit, as in {text}mb or "
+            f"{text}gb"
+        )
     return size_mib * (_WORD_BYTES if in_words else 1) or None
 
 

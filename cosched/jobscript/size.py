@@ -18,6 +18,7 @@ from cosched.jobscript.pbs_lists import AMOUNTS, SHAPES
 from cosched.jobscript.settings import Settings
 
 _MAX_DEVICE_KINDS = 64
+_MAX_RANKS_PER_CORE = 64
 _PER_PROCESS = ("pmem", "pvmem")
 
 
@@ -193,6 +194,12 @@ def _check(settings: Settings, shape: Shape, request: Request) -> None:
         for noun, amount in amounts:
             if amount > MAX_COUNT:
                 raise shape.origin.error(f"{amount:,} {noun} are over the limit of {MAX_COUNT:,}")
+        if group.ranks > _MAX_RANKS_PER_CORE * group.cores:
+            said = settings.resources.get("mpiprocs")
+            raise (said or shape).origin.error(
+                f"{group.ranks:,} ranks on {plural(group.cores, 'core')} are over the limit of "
+                f"{_MAX_RANKS_PER_CORE} for each core; raise ncpus or lower mpiprocs"
+            )
         if (group.memory_mib or 0) > MAX_MEMORY_MIB:
             raise shape.origin.error("the job asks for more memory than any machine has")
 

@@ -23,6 +23,11 @@ from cosched.payload import Payload
 
 # After the script's name, these are more likely misplaced than meant for the script.
 _OFTEN_MISPLACED = ("--dry-run", "--wait", "--ranks", "--cores", "--gpus", "--mem", "--time", "-l")
+# With a bare number, these flags are more likely meant as sbatch reads them.
+_SLURM_HABITS = {
+    "-N": "-N {0} names the job {0}; --nodes {0} asks for nodes",
+    "-t": "-t {0} makes an array of one task; --time {0}m sets a walltime",
+}
 
 
 class Submission(Struct, frozen=True, kw_only=True):
@@ -62,6 +67,9 @@ def parse_submission(
     program = _read_program(operands, settings, cwd, read_stdin)
     for statement in statements:
         statement.apply(settings)
+        habit = _SLURM_HABITS.get(statement.flag)
+        if habit and command == "submit" and statement.value.isdecimal():
+            settings.warn(COMMAND_LINE, habit.format(statement.value))
 
     pbs = command == "qsub" or program.has_directives
     size = settle_size(settings)

@@ -152,3 +152,15 @@ def test_the_examples_in_the_help_work(command, tmp_path):
         line = example.partition(command)[2]
         (tmp_path / line.split()[-1]).write_text("true\n")
         assert submit(line, command=command, cwd=bytes(tmp_path)).spec.warnings == ()
+
+
+@pytest.mark.parametrize(("line", "advice"), [("-N 2", "--nodes 2"), ("-t30", "--time 30m")])
+def test_a_slurm_habit_is_pointed_out_except_to_pbs_users(line, advice):
+    assert advice in warnings(line)
+    assert not warnings(line, command="qsub")
+    assert not warnings("", pbs(line))
+
+
+def test_ordinary_names_and_arrays_draw_no_warning():
+    assert not warnings("-N run2 -t 1-30")
+    assert not warnings("--name 2 --array 30")

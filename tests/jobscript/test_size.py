@@ -130,6 +130,11 @@ def test_walltime_counts_from_the_seconds(text, seconds):
         ("mem=4 gb", "space"),
         ("mem=1,5gb", "5gb"),
         ("mem=lots", "4gb"),
+        ("mem=16", "add a unit, as in 16mb or 16gb"),
+        ("pmem=1048575", "add a unit"),
+        ("select=1:mem=16", "add a unit"),
+        ("select=1:ncpus=1:mpiprocs=1000000", "lower mpiprocs"),
+        ("ncpus=1,mpiprocs=65", "lower mpiprocs"),
         ("mem=", "no value"),
         ("place=nearby", "scatter"),
     ],
@@ -146,7 +151,6 @@ def test_a_doubtful_size_is_refused_with_its_line(resources, cause):
         ("scratch=10gb", "scratch"),
         ("select=1:ncpus=2:model=ivy", "model"),
         ("nodes=1:gpu", "gpus=N"),
-        ("mem=16", "16gb"),
         ("mem=0", "ignored"),
         ("nodes=2,ngpus=2", "total for the job"),
     ],
@@ -201,3 +205,7 @@ def test_a_mixture_of_styles_reports_what_it_came_to():
 )
 def test_a_layout_that_the_scripts_size_cannot_follow_is_refused(resources, line, cause):
     assert cause in refusal(line, pbs(f"-l {resources}"))
+
+
+def test_cores_may_be_modestly_oversubscribed():
+    assert totals("-l select=1:ncpus=2:mpiprocs=16")[1:3] == (16, 2)
