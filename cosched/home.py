@@ -28,6 +28,10 @@ class Home(NamedTuple):
     def pid_file(self, service: str) -> Path:
         return self.path / "run" / f"{service}.pid"
 
+    def lock(self, service: str) -> Path:
+        """The service holds this beside its data, as well as its pid file."""
+        return (self.path / "state" if service == "daemon" else self.spool(service)) / "lock"
+
     def log(self, service: str) -> Path:
         return self.path / "log" / f"{service}.log"
 

@@ -88,10 +88,14 @@ def _resume(client: Client) -> None:
 
 def _revive(home: Home, services: Services, agents: list[str]) -> ClusterView:
     """Returns once the daemon answers and hears from each of these agents."""
-    settings = read_settings(home.config("daemon"), DaemonSettings)
-    if not services.pid("daemon") and not _port_comes_free(settings.listen.port):
-        services.stop(home.agents())
-        layout.move_to_free_port(home)
+    # A daemon that serves needs no settings, so a mistake in them does not stop `down`.
+    if not services.pid("daemon") or services.is_cut_off("daemon"):
+        settings = read_settings(home.config("daemon"), DaemonSettings)
+        services.stop(["daemon"])
+        if not _port_comes_free(settings.listen.port):
+            services.stop(home.agents())
+            layout.move_to_free_port(home)
+    services.stop(filter(services.is_cut_off, agents))
     deadline = time.monotonic() + _START_S + len(agents)
     missing = ["daemon"]
     while time.monotonic() < deadline:
@@ -126,6 +130,7 @@ def _has_attempts(home: Home) -> bool:
 
 @contextmanager
 def _turn(home: Home) -> Iterator[None]:
+    (home.path / "run").mkdir(mode=0o700, exist_ok=True)
     with (home.path / "run" / "up.lock").open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield

@@ -1,4 +1,4 @@
-"""A personal cluster's processes. One is alive exactly while it holds its pid file's lock."""
+"""A personal cluster's processes. One is alive exactly while it holds a lock on its files."""
 
 import os
 import shutil
@@ -23,7 +23,14 @@ class Services:
         self._started: dict[str, subprocess.Popen[bytes]] = {}
 
     def pid(self, service: str) -> int | None:
-        return pid_file_holder(self._home.pid_file(service))
+        home = self._home
+        return pid_file_holder(home.pid_file(service)) or pid_file_holder(home.lock(service))
+
+    def is_cut_off(self, service: str) -> bool:
+        """Alive, but its files in run/ were deleted. Only a restart makes its socket again."""
+        has_socket = service != "daemon" or self._home.socket.exists()
+        in_place = has_socket and pid_file_holder(self._home.pid_file(service))
+        return not in_place and self.pid(service) is not None
 
     def ensure(self, service: str) -> None:
         """Start it if need be. Raises, with its last words, if it has exited since."""

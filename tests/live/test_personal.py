@@ -1,6 +1,7 @@
 """cosched up, down, check and demo."""
 
 import os
+import shutil
 import socket
 import tomllib
 
@@ -64,6 +65,27 @@ def test_a_bad_configuration_stops_up_with_file_and_line(cluster):
     path = cluster.home / "etc/agent-node1.toml"
     path.write_text("colour = 1\n" + path.read_text())
     assert f"{path}, line 1: unknown key 'colour'" in cluster.run("up", status=2).stderr
+    cluster.assert_nothing_is_left()
+
+
+def test_a_mistake_in_a_running_daemons_settings_does_not_stop_down(cluster):
+    cluster.running(until("never"))
+    path = cluster.home / "etc/daemon.toml"
+    path.write_text("grase = \n" + path.read_text())
+    cluster.run("down", "--force")
+    cluster.assert_nothing_is_left()
+    assert f"{path}, line 1" in cluster.run("up", status=2).stderr
+
+
+def test_up_and_down_recover_a_cluster_whose_run_folder_was_deleted(cluster):
+    job, _ = cluster.running(until("go"))
+    shutil.rmtree(cluster.home / "run")
+    cluster.up()
+    assert "FAIL" not in cluster.run("check").stdout
+    cluster.open("go")
+    cluster.run("wait", job)
+    shutil.rmtree(cluster.home / "run")
+    cluster.run("down")
     cluster.assert_nothing_is_left()
 
 
