@@ -40,7 +40,18 @@ def remove_traces(claim: Claim, partition: Partition, owner: Owner) -> None:
             partition.remove()
             break
         time.sleep(pause_s)
-    owner.remove_tree(claim["tmpdir"])
+    else:
+        _log(f"could not remove the cgroup {claim['partition']}")
+    try:
+        owner.remove_tree(claim["tmpdir"])
+    except OSError as error:
+        _log(f"could not remove {claim['tmpdir']}: {error.strerror}")
+
+
+def _log(message: str) -> None:
+    """To the agent's log, which must not be able to hold back the exit record."""
+    with suppress(OSError):
+        os.write(2, os.fsencode(f"supervisor: {message}\n"))
 
 
 def record_exit(control: Control, folder: str, record: Exit) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import pwd
-import shutil
 import signal
 import stat
 import time
@@ -84,13 +83,16 @@ class Owner(NamedTuple):
             time.sleep(pause_s := min(0.1, 2 * pause_s))
 
     def remove_tree(self, path: str) -> None:
+        """Raises if any of it is left."""
         try:
             os.rmdir(path)
         except FileNotFoundError:
             pass
+        except NotADirectoryError:
+            os.unlink(path)
         except OSError:
             self.run(lambda: _empty(path), timeout_s=600)
-            with suppress(OSError):
+            with suppress(FileNotFoundError):
                 os.rmdir(path)
 
 
@@ -112,12 +114,46 @@ def open_log(path: bytes, *, truncate: bool) -> int:
 
 
 def _empty(top: str) -> None:
+    """Walks by changing directory, so depth costs no stack, descriptors or length of path."""
+    _enter(top)
+    trail = [(top, os.stat("."), _remove_files())]
+    while True:
+        name, _, folders = trail[-1]
+        if folders:
+            try:
+                _enter(inner := folders.pop())
+            except OSError:
+                continue
+            trail.append((inner, os.stat("."), _remove_files()))
+            continue
+        trail.pop()
+        os.chdir("..")
+        # If the folder was moved meanwhile, its parent is no longer part of the tree.
+        if not trail or not os.path.samestat(os.stat("."), trail[-1][1]):
+            return
+        with suppress(OSError):
+            os.rmdir(name)
+
+
+def _enter(name: str) -> None:
     """Jobs leave read-only folders behind, such as Go's module cache."""
-    if not os.path.islink(top):
-        os.chmod(top, stat.S_IRWXU)
-        for folder, names, _ in os.walk(top):
-            for path in (os.path.join(folder, name) for name in names):
-                if not os.path.islink(path):
-                    with suppress(OSError):
-                        os.chmod(path, stat.S_IRWXU)
-    shutil.rmtree(top, ignore_errors=True)
+    folder = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        with suppress(OSError):
+            os.chmod(f"/proc/self/fd/{folder}", stat.S_IRWXU)
+        os.fchdir(folder)
+    finally:
+        os.close(folder)
+
+
+def _remove_files() -> list[str]:
+    """In the current directory. Returns the folders there."""
+    folders = []
+    with suppress(OSError):
+        for entry in list(os.scandir()):
+            with suppress(OSError):
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.name)
+                else:
+                    os.unlink(entry.name)
+    return folders

@@ -1,0 +1,61 @@
+import os
+import subprocess
+
+import pytest
+
+from cosched_agent.supervisor import owner
+from cosched_agent.supervisor.cleanup import remove_traces
+from cosched_agent.supervisor.owner import Owner
+from cosched_agent.supervisor.partition import Partition
+
+NOBODY = 65_534
+
+
+@pytest.fixture
+def tmpdir(open_folder):
+    path = open_folder / "tmp"
+    path.mkdir()
+    yield path
+    subprocess.run(["rm", "-rf", path], check=True)
+
+
+def remove(tmpdir, user=None):
+    claim = {"partition": "none", "tmpdir": str(tmpdir)}
+    remove_traces(claim, Partition({}, "none"), user or Owner.of(os.geteuid()))
+
+
+def test_a_tmpdir_is_removed_at_any_depth_and_links_are_not_followed(tmpdir, capfd):
+    user = Owner.of(os.geteuid() or NOBODY)
+    kept = tmpdir.parent / "kept"
+    kept.mkdir()
+    (kept / "file").touch()
+
+    def litter():
+        os.chdir(tmpdir)
+        for _ in range(2500):
+            os.symlink(kept, "link")
+            os.mkdir("closed", 0)
+            os.mkdir("deeper")
+            os.chmod(".", 0o500)
+            os.chdir("deeper")
+
+    user.give(tmpdir)
+    user.give(kept)
+    user.run(litter, timeout_s=60)
+    assert (tmpdir / ("deeper/" * 500)).exists()
+    remove(tmpdir, user)
+    assert (tmpdir.exists(), (kept / "file").exists(), capfd.readouterr().err) == (False, True, "")
+
+
+def test_a_link_in_place_of_a_tmpdir_is_removed(tmpdir):
+    tmpdir.rmdir()
+    tmpdir.symlink_to(tmpdir.parent)
+    remove(tmpdir)
+    assert not list(tmpdir.parent.iterdir())
+
+
+def test_what_cannot_be_removed_is_logged(tmpdir, monkeypatch, capfd):
+    (tmpdir / "file").touch()
+    monkeypatch.setattr(owner, "_empty", lambda _: None)
+    remove(tmpdir)
+    assert f"could not remove {tmpdir}" in capfd.readouterr().err
