@@ -17,7 +17,7 @@ from cosched.cli.table import fold_names, paint
 from cosched.client import Client
 from cosched.config.reader import read_settings
 from cosched.config.settings import SYSTEM_FOLDER, AgentSettings, DaemonSettings, GatewaySettings
-from cosched.core.errors import CoschedError
+from cosched.core.errors import BadInputError, CoschedError
 from cosched.core.units import plural
 from cosched.finding import Finding
 from cosched.home import Home
@@ -52,6 +52,10 @@ def check(argv: list[str]) -> int:
             "COSCHED_HOME" in os.environ or home.socket.exists() or not SYSTEM_FOLDER.is_dir()
         )
         folder = home.config("daemon").parent if personal else SYSTEM_FOLDER
+    elif not folder.is_dir():
+        raise BadInputError(f"--dir: there is no folder {folder}")
+    elif not any(_configurations(folder)):
+        raise BadInputError(f"--dir: {folder} has no daemon.toml, gateway.toml or agent.toml")
     return _report(_examine(folder))
 
 
@@ -65,9 +69,14 @@ def _report(findings: Iterable[Finding]) -> int:
     return status
 
 
-def _examine(folder: Path) -> Iterator[Finding]:
+def _configurations(folder: Path) -> tuple[list[Path], list[Path]]:
     agents = sorted(folder.glob("agent*.toml"))
     others = [path for name in ("daemon", "gateway") if (path := folder / f"{name}.toml").exists()]
+    return agents, others
+
+
+def _examine(folder: Path) -> Iterator[Finding]:
+    agents, others = _configurations(folder)
     sockets: list[Path] = []
     for path in (*others, *agents):
         try:

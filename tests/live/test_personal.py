@@ -122,3 +122,9 @@ def test_the_demo_checks_its_answers_and_cleans_up(personal):
     ):
         assert expected in shown
     assert not list(scratch.iterdir())
+
+
+@pytest.mark.parametrize("folder", ["nope", "."])
+def test_check_refuses_a_folder_with_nothing_to_check(personal, folder):
+    result = personal.run("check", "--dir", folder, status=2)
+    assert ("--dir" in result.stderr, result.stdout) == (True, "")
