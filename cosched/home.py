@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from cosched.config.settings import DAEMON_SOCKET, GATEWAY_SOCKET
+from cosched.config.settings import DAEMON_SOCKET, GATEWAY_SOCKET, SYSTEM_FOLDER
 
 
 class Home(NamedTuple):
@@ -49,5 +49,10 @@ def find_socket() -> Path:
         return personal
     if chosen := os.environ.get("COSCHED_SOCKET"):
         return Path(chosen)
-    candidates = (personal, DAEMON_SOCKET, GATEWAY_SOCKET)
-    return next((path for path in candidates if os.path.exists(path)), personal)
+    signs = [(path, path) for path in (personal, DAEMON_SOCKET, GATEWAY_SOCKET)]
+    # systemd removes a stopped service's socket, but its configuration shows where it will be.
+    signs += [
+        (SYSTEM_FOLDER / "daemon.toml", DAEMON_SOCKET),
+        (SYSTEM_FOLDER / "gateway.toml", GATEWAY_SOCKET),
+    ]
+    return next((socket for sign, socket in signs if os.path.exists(sign)), personal)

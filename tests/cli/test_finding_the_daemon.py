@@ -1,0 +1,33 @@
+import pytest
+
+from cosched import home
+from cosched.client import Client
+from cosched.core.errors import UnreachableError
+
+PERSONAL = "cosched/run/daemon.sock"
+
+
+@pytest.mark.parametrize(
+    ("present", "chosen"),
+    [
+        ([], PERSONAL),
+        (["daemon.toml", "gateway.toml"], "daemon.sock"),
+        (["gateway.toml"], "gateway.sock"),
+        (["daemon.toml", "gateway.sock"], "gateway.sock"),
+        (["daemon.toml", PERSONAL], PERSONAL),
+    ],
+)
+def test_a_stopped_site_is_not_taken_for_a_personal_cluster(tmp_path, monkeypatch, present, chosen):
+    monkeypatch.delenv("COSCHED_HOME", raising=False)
+    monkeypatch.delenv("COSCHED_SOCKET", raising=False)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setattr(home, "SYSTEM_FOLDER", tmp_path)
+    monkeypatch.setattr(home, "DAEMON_SOCKET", tmp_path / "daemon.sock")
+    monkeypatch.setattr(home, "GATEWAY_SOCKET", tmp_path / "gateway.sock")
+    (tmp_path / PERSONAL).parent.mkdir(parents=True)
+    for name in present:
+        (tmp_path / name).touch()
+    assert home.find_socket() == tmp_path / chosen
+    with pytest.raises(UnreachableError) as caught:
+        Client().ping()
+    assert ("cosched up" in str(caught.value)) == (chosen == PERSONAL)
