@@ -19,6 +19,8 @@ from cosched.config.settings import SYSTEM_FOLDER
 from cosched.core.errors import CoschedError
 from cosched.files import hold_pid_file
 
+log = logging.getLogger(__name__)
+
 TICK_S = 0.5
 _SYSLOG_LEVELS = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}
 
@@ -32,15 +34,23 @@ def run_service(name: str, about: str, config_name: str, serve: Callable[[Path],
     parser.add_argument("--version", action="version", version=f"{name} {__version__}")
     arguments = parser.parse_args()
     handler = logging.StreamHandler()
-    handler.setFormatter(_LineFormatter())
+    handler.setFormatter(formatter := _LineFormatter())
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     try:
         if arguments.pid_file:
             hold_pid_file(arguments.pid_file, name)
         serve(arguments.config)
     except (CoschedError, OSError) as error:
-        print(f"{name}: {error}", file=sys.stderr)
+        if formatter.journal:
+            log.error("%s", error)
+        else:
+            print(f"{name}: {error}", file=sys.stderr)
         return error.exit_status if isinstance(error, CoschedError) else 1
+    except Exception:
+        if not formatter.journal:
+            raise
+        log.exception("stopped by an internal error")
+        return 1
     return 0
 
 
@@ -89,13 +99,13 @@ class Loop:
 
 
 class _LineFormatter(logging.Formatter):
-    """The journal adds its own time, and reads the level from a prefix."""
+    """The journal adds its own time and name, and reads each line's level from a prefix."""
 
     def __init__(self) -> None:
         stream = os.fstat(sys.stderr.fileno())
-        self._journal = os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
-        super().__init__(("" if self._journal else "%(asctime)s %(levelname)s ") + "%(message)s")
+        self.journal = os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+        super().__init__(("" if self.journal else "%(asctime)s %(levelname)s ") + "%(message)s")
 
     def format(self, record: logging.LogRecord) -> str:
-        line = super().format(record)
-        return f"<{_SYSLOG_LEVELS.get(record.levelno, 3)}>{line}" if self._journal else line
+        prefix = f"<{_SYSLOG_LEVELS.get(record.levelno, 3)}>" if self.journal else ""
+        return "\n".join(prefix + line for line in super().format(record).split("\n"))
