@@ -171,10 +171,12 @@ def test_logs_never_feeds_on_its_own_output(cluster):
 def test_a_users_mistake_fails_the_job_with_its_cause(cluster):
     os.mkfifo(cluster.work / "fifo")
     (cluster.work / "script").write_text("#!/no/such/shell\n")
+    (cluster.work / "job.pbs").write_text("#!/no/such/ksh\n#PBS -N flow\n")
     (cluster.work / "gone").mkdir()
     mistakes = {
         "cannot run no-such-program": ["--", "no-such-program"],
         "cannot run /no/such/shell": ["script"],
+        "cannot run /no/such/ksh: No such file": ["job.pbs"],
         "cannot open the log": ["-o", "gone/log", "--", "true"],
         "cannot enter the directory": ["--chdir", "gone", "-o", "/dev/null", "--", "true"],
         "fifo: No such device": ["-o", "fifo", "--", "true"],

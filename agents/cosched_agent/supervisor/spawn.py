@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, NoReturn
@@ -24,6 +25,8 @@ class Command(NamedTuple):
     main: bool
     # The attempt's folder, for the main command.
     folder: str | None = None
+    # What a login shell in `argv` goes on to run.
+    wrapped: bytes | None = None
 
 
 class Child(NamedTuple):
@@ -50,6 +53,7 @@ def main_command(plan: Plan, owner: Owner, folder: str) -> Command:
         interpreter = first_line[2:].split(None, 1) if first_line.startswith(b"#!") else []
         interpreter = [word.strip() for word in interpreter]
         argv = [*(interpreter or [shell]), os.fsencode(f"{folder}/{SCRIPT}"), *argv]
+    wrapped = argv[0] if plan["login"] and argv else None
     if plan["login"] and os.path.basename(shell) in _BOURNE_SHELLS:
         argv = [shell, b"-l", b"-c", b'exec "$@"', b"cosched", *argv]
     elif plan["login"]:
@@ -58,7 +62,7 @@ def main_command(plan: Plan, owner: Owner, folder: str) -> Command:
     environment = {name.encode(): os.fsencode(value) for name, value in defaults.items()}
     environment[b"PATH"] = _DEFAULT_PATH
     environment |= _encode(plan["environment"])
-    return Command(argv, environment, main=True, folder=folder)
+    return Command(argv, environment, main=True, folder=folder, wrapped=wrapped)
 
 
 def step_command(plan: Plan, command: str, caller_environment: dict[str, str]) -> Command:
@@ -106,6 +110,10 @@ def _in_child(
             if command.main:
                 raise
         environment = command.environment | {b"PWD": workdir}
+        # The shell would report only 126 or 127. Other names depend on what its profile does.
+        if command.wrapped and os.path.isabs(command.wrapped):
+            with _blame("user_fault", f"cannot run {_show(command.wrapped)}"):
+                _check_executable(command.wrapped)
         with _blame("user_fault", f"cannot run {_show(command.argv[0])}"):
             _execute(command.argv, environment)
     except LaunchError as error:
@@ -133,6 +141,11 @@ def _open_logs(plan: Plan, *, truncate: bool) -> None:
     for stream, path in ((2, as_bytes(plan["stderr"])), (1, as_bytes(plan["stdout"]))):
         with _blame("user_fault", f"cannot open the log {_show(path)}"):
             os.dup2(open_log(path, truncate=truncate), stream)
+
+
+def _check_executable(path: bytes) -> None:
+    if not stat.S_ISREG(os.stat(path).st_mode) or not os.access(path, os.X_OK):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
 
 
 def _execute(argv: list[bytes], environment: dict[bytes, bytes]) -> None:
