@@ -2,6 +2,7 @@
 
 from cosched.cli.arguments import Parser
 from cosched.cli.output import printable, say
+from cosched.cli.table import expand_names
 from cosched.client import Client
 from cosched.core.errors import BadInputError, CoschedError
 from cosched.core.maintenance import NodeVerb
@@ -32,7 +33,7 @@ def node(argv: list[str]) -> None:
 
 def _maintain(verb: NodeVerb, argv: list[str]) -> None:
     parser = Parser(f"cosched node {verb}", _ABOUT[verb])
-    parser.add_argument("nodes", nargs="+", metavar="NODE")
+    parser.add_argument("nodes", nargs="+", metavar="NODE", help="a name, n1,n2 or n[1-4,7]")
     parser.set_defaults(reason="", force=False)
     if verb == "drain":
         parser.add_argument("--reason", default="", help="shown by `cosched status`")
@@ -42,13 +43,15 @@ def _maintain(verb: NodeVerb, argv: list[str]) -> None:
     reason = printable(arguments.reason)
     if len(reason) > 1000:
         raise BadInputError("a reason may have 1,000 characters at most")
+    names = expand_names(arguments.nodes)
     client = Client()
-    busy = [node for node in client.status().nodes if node.name in arguments.nodes and node.jobs]
-    if verb == "remove" and busy and busy[0].state == "unreachable" and not arguments.force:
+    busy = [node for node in client.status().nodes if node.name in names and node.jobs]
+    silent = [node for node in busy if node.state == "unreachable"]
+    if verb == "remove" and silent and not arguments.force:
         raise CoschedError(
-            f"{busy[0].name} had {plural(len(busy[0].jobs), 'job')} when last heard from, which "
-            "may still be running; once you know that the node is off, use --force"
+            f"{silent[0].name} had {plural(len(silent[0].jobs), 'job')} when last heard from, "
+            "which may still be running; once you know that the node is off, use --force"
         )
-    client.maintain(verb, [printable(name) for name in arguments.nodes], reason)
+    client.maintain(verb, [printable(name) for name in names], reason)
     for node in busy if verb == "drain" else ():
         say(f"{node.name} is draining: {plural(len(node.jobs), 'job')} still running")

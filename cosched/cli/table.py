@@ -11,10 +11,14 @@ from rich.cells import cell_len, set_cell_size
 from rich.color import ColorSystem
 from rich.style import Style
 
+from cosched.core.errors import BadInputError
 from cosched.cpu_list import runs
 
 GAP = "  "
 _ESCAPE = re.compile(r"\x1b\[[\d;]*m")
+_SPAN = r"[0-9]{1,63}(?:-[0-9]{1,63})?"
+_FOLDED = re.compile(rf"([^\[]*)\[({_SPAN}(?:,{_SPAN})*)\]([^\[]*)")
+_MOST_NAMES = 100_000
 
 
 def screen_width() -> int:
@@ -62,7 +66,13 @@ def fold_names(names: Iterable[str]) -> str:
     parts = []
     for stem, suffixes in by_stem.items():
         written = {int(suffix): suffix for suffix in suffixes if suffix}
-        if len(suffixes) == 1 or len(written) < len(suffixes):
+        # A span is read back with the padding of its first number.
+        padded_alike = all(
+            written[n] == str(n).zfill(len(written[a]))
+            for a, b in runs(written)
+            for n in range(a, b + 1)
+        )
+        if len(suffixes) == 1 or len(written) < len(suffixes) or not padded_alike:
             parts += [stem + suffix for suffix in suffixes]
         else:
             spans = (
@@ -70,3 +80,23 @@ def fold_names(names: Iterable[str]) -> str:
             )
             parts.append(f"{stem}[{','.join(spans)}]")
     return ",".join(parts)
+
+
+def expand_names(texts: Iterable[str]) -> list[str]:
+    """The reverse of `fold_names`, each name once. Anything else, such as `gpu*`, is kept."""
+    names: list[str] = []
+    for text in texts:
+        for part in re.findall(r"(?:\[[^\[\]]*\]|[^,])+", text) or [text]:
+            if not (folded := _FOLDED.fullmatch(part)):
+                names.append(part)
+                continue
+            for span in folded[2].split(","):
+                first, _, last = span.partition("-")
+                low, high = int(first), int(last or first)
+                if low > high:
+                    raise BadInputError(f"{span} in {part!r} runs backwards; write {last}-{first}")
+                if len(names) + high - low >= _MOST_NAMES:
+                    raise BadInputError(f"{part!r} names more than {_MOST_NAMES:,} nodes")
+                numbers = (str(number).zfill(len(first)) for number in range(low, high + 1))
+                names += [folded[1] + number + folded[3] for number in numbers]
+    return list(dict.fromkeys(names))

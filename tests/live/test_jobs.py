@@ -241,6 +241,13 @@ def test_a_drained_node_finishes_its_job_and_takes_no_more(personal):
     personal.run("wait", second)
 
 
+def test_nodes_can_be_named_as_status_prints_them(cluster):
+    cluster.run("node", "drain", "node[1-2]")
+    assert [node["state"] for node in cluster.nodes().values()] == ["drained"] * 2
+    cluster.run("node", "resume", "node1,node2")
+    assert [node["state"] for node in cluster.nodes().values()] == ["up"] * 2
+
+
 def test_a_busy_job_is_measured(cluster):
     job, pid = cluster.running("while :; do :; done")
     eventually(lambda: (cluster.job(job)["usage"] or {}).get("cores"), "a measurement")
