@@ -73,6 +73,19 @@ class Client:
         pages = (self.call(calls.ShowJobs(page), list[JobView]) for page in _pages(ids))
         return [job for page in pages for job in page]
 
+    def show_known(self, ids: Sequence[JobId]) -> tuple[list[JobView], list[str]]:
+        """The jobs that can be shown, and why the others cannot."""
+        try:
+            return self.show(ids), []
+        except (UnreachableError, DeniedError):
+            raise
+        except CoschedError as error:
+            if len(ids) == 1:
+                return [], [str(error)]
+        half = len(ids) // 2
+        first, second = self.show_known(ids[:half]), self.show_known(ids[half:])
+        return first[0] + second[0], first[1] + second[1]
+
     def jobs(self, *, ended_too: bool = False) -> Iterator[JobView]:
         after = 0
         while page := self.call(calls.ListJobs(after, ended_too), list[JobView]):

@@ -19,7 +19,7 @@ EMULATED = "The nodes are emulated."
 _COLOURS = {State.RUNNING: "green", State.PENDING: "yellow", State.HELD: "yellow"}
 
 
-def jobs(argv: list[str]) -> None:
+def jobs(argv: list[str]) -> int:
     parser = Parser(
         "cosched jobs",
         "List the jobs that have not ended. An array is one row.",
@@ -32,22 +32,31 @@ def jobs(argv: list[str]) -> None:
     parser.flag("--json", help="print a list of objects")
     arguments = parser.parse_intermixed_args(argv)
     ids = [JobId.parse(text) for text in arguments.ids]
-    found = select(ids, ended_too=arguments.all, user=arguments.user, tasks=arguments.tasks)
-    if arguments.json:
+    found, problems = select(
+        ids, ended_too=arguments.all, user=arguments.user, tasks=arguments.tasks
+    )
+    if arguments.json and (found or not problems):
         print_json(found)
     elif found:
         print("\n".join(job_table(found)))
-    else:
+    elif not problems:
         say("no jobs" if arguments.all else "no jobs are queued or running; --all shows past ones")
+    for problem in problems:
+        say(problem)
+    return 1 if problems else 0
 
 
-def select(ids: list[JobId], *, ended_too: bool, user: str | None, tasks: bool) -> list[JobView]:
+def select(
+    ids: list[JobId], *, ended_too: bool, user: str | None, tasks: bool
+) -> tuple[list[JobView], list[str]]:
+    """Also returns why any of `ids` cannot be shown."""
     client = Client()
-    found: Iterable[JobView] = client.show(ids) if ids else client.jobs(ended_too=ended_too)
+    named, problems = client.show_known(ids)
+    found: Iterable[JobView] = named if ids else client.jobs(ended_too=ended_too)
     found = (job for job in found if user in (None, job.user))
     if tasks:
         found = (row for job in found for row in (client.tasks(job) if job.tasks else [job]))
-    return list(found)
+    return list(found), problems
 
 
 def job_table(found: list[JobView]) -> list[str]:

@@ -3,7 +3,7 @@
 from cosched import __version__
 from cosched.cli.arguments import Parser
 from cosched.cli.control import act
-from cosched.cli.output import printable
+from cosched.cli.output import printable, say
 from cosched.cli.submit import submit
 from cosched.core.job import State
 from cosched.core.spec import JobId
@@ -24,7 +24,7 @@ def qdel(argv: list[str]) -> int:
     return act("cancel", [JobId.parse(text) for text in parser.parse_args(argv).ids], "qdel")
 
 
-def qstat(argv: list[str]) -> None:
+def qstat(argv: list[str]) -> int:
     from cosched.cli.jobs import select
     from cosched.cli.table import align, column_widths, shorten
 
@@ -37,7 +37,8 @@ def qstat(argv: list[str]) -> None:
     arguments = parser.parse_intermixed_args(argv)
     ids = [JobId.parse(text) for text in arguments.ids]
     rows = [["Job id", "Name", "User", "Time Use", "S", "Queue"]]
-    for job in select(ids, ended_too=arguments.x, user=arguments.u, tasks=arguments.t):
+    found, problems = select(ids, ended_too=arguments.x, user=arguments.u, tasks=arguments.t)
+    for job in found:
         minutes, seconds = divmod(int(job.elapsed_s or 0), 60)
         # Scripts split these rows at white space.
         name = shorten(printable(job.name).replace(" ", "_"), 24)
@@ -47,3 +48,6 @@ def qstat(argv: list[str]) -> None:
     if len(rows) > 1:
         rows.insert(1, ["-" * width for width in column_widths(rows)])
         print("\n".join(align(rows, "<<<><<")))
+    for problem in problems:
+        say(problem, "qstat")
+    return 1 if problems else 0

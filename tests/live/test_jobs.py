@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.cluster import alive, eventually, until
+from support.cluster import BIN, alive, eventually, until
 
 
 def variables(text):
@@ -220,6 +220,20 @@ def test_a_pbs_script_runs_through_qsub_qstat_and_qdel(cluster):
     shim("qdel", job)
     assert cluster.ended(job)["state"] == "cancelled"
     assert f"{job} 4 2 4 {cluster.root} unset\n" in cluster.read(f"flow.o{job}")
+
+
+def test_known_jobs_are_listed_beside_unknown_ones(cluster):
+    job = cluster.submit("true", "--hold")
+    cluster.run("shims", "bin")
+    results = [cluster.run("jobs", "998", job, "999", status=1)]
+    cluster.program = cluster.work / "bin/qstat"
+    try:
+        results.append(cluster.run("998", job, "999", status=1))
+    finally:
+        cluster.program = BIN / "cosched"
+    for result in results:
+        assert f"\n{job} " in result.stdout
+        assert [line.split()[-1] for line in result.stderr.splitlines()] == ["998", "999"]
 
 
 def test_shims_never_replace_another_program(personal):
