@@ -5,6 +5,7 @@ from cosched.cli.arguments import Parser
 from cosched.cli.control import act
 from cosched.cli.output import printable, say
 from cosched.cli.submit import submit
+from cosched.client import Client
 from cosched.core.job import State
 from cosched.core.spec import JobId
 
@@ -20,8 +21,15 @@ def qsub(argv: list[str]) -> int:
 
 def qdel(argv: list[str]) -> int:
     parser = Parser("qdel", "End jobs.")
-    parser.add_argument("ids", nargs="+", metavar="ID")
-    return act("cancel", [JobId.parse(text) for text in parser.parse_args(argv).ids], "qdel")
+    parser.add_argument("ids", nargs="+", metavar="ID", help="a job, or `all` for your own")
+    words = parser.parse_args(argv).ids
+    ids = [JobId.parse(word) for word in words if word.lower() != "all"]
+    if len(ids) < len(words):
+        client = Client()
+        me = client.ping().caller.user.name
+        # Newest first, so that no job is let start by the end of one that it depends on.
+        ids += reversed([JobId.parse(job.id) for job in client.jobs() if job.user == me])
+    return act("cancel", ids, "qdel")
 
 
 def qstat(argv: list[str]) -> int:

@@ -1,0 +1,18 @@
+from types import SimpleNamespace
+
+from cosched.client import Client
+from cosched.compat.pbs import qdel
+from cosched.core.job import Caller, User
+from cosched.core.spec import JobId
+from cosched.net.views import Pong
+
+
+def test_qdel_all_ends_only_the_callers_jobs_even_for_an_administrator(monkeypatch):
+    owners = {"1": "ada", "2": "bob", "3": "ada"}
+    jobs = [SimpleNamespace(id=number, user=user) for number, user in owners.items()]
+    asked = []
+    monkeypatch.setattr(Client, "ping", lambda _: Pong("", Caller(User(1, "ada"), admin=True)))
+    monkeypatch.setattr(Client, "jobs", lambda _: jobs)
+    monkeypatch.setattr(Client, "control", lambda _, *call: asked.append(call) or [])
+    assert qdel(["all"]) == 0
+    assert asked == [("cancel", [JobId(3), JobId(1)])]
