@@ -59,7 +59,8 @@ def logs(argv: list[str]) -> None:
     if job.workdir is None:
         raise DeniedError(f"job {job.id} belongs to {job.user}")
     if job.tasks and arguments.follow:
-        raise BadInputError(f"job {job.id} is an array; follow one task, as in {job.id}_1")
+        first = next(client.tasks(job))
+        raise BadInputError(f"job {job.id} is an array; follow one task, as in {first.id}")
     if job.tasks and job.started_at:
         for task in client.tasks(job):
             if task.started_at:

@@ -151,6 +151,11 @@ def test_logs_follows_a_job_from_before_its_start_to_its_end(cluster):
         assert (follower.stdout.read(), follower.wait()) == ("two\n", 0)
 
 
+def test_following_an_array_suggests_a_task_that_it_has(cluster):
+    array = cluster.submit("true", "--hold", "--array", "5-7")
+    assert f"{array}_5" in cluster.run("logs", "-f", array, status=2).stderr
+
+
 def test_a_log_that_links_to_dev_stdout_does_not_reach_the_agents(cluster):
     (cluster.work / "link").symlink_to("/dev/stdout")
     cluster.ended(cluster.submit("echo from-the-job; kill -KILL $$", "-o", "link"))
