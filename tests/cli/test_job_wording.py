@@ -1,0 +1,28 @@
+import pytest
+
+from cosched.cli.outcome import outcome
+from cosched.core.job import State
+from cosched.net.views import JobView
+
+
+def view(state, reason, name="fit", **fields):
+    unset = dict.fromkeys(("memory_mib", "walltime_s", "queue", "account"))
+    amounts = {"ranks": 1, "cores": 1, "gpus": 0, "priority": 0, "submitted_at": 0}
+    fields |= unset | amounts
+    return JobView(id="3", name=name, user="ada", state=State(state), reason=reason, **fields)
+
+
+@pytest.mark.parametrize(
+    ("state", "reason", "tasks", "expected"),
+    [
+        ("running", "ending: cancelled by ada", None, "is ending: cancelled by ada"),
+        ("running", "no word from n1", None, "is running: no word from n1"),
+        ("held", "held by its owner", None, "is held by its owner"),
+        ("held", "held by its owner", {State.HELD: 1}, "is held: 1 held by its owner"),
+        ("pending", "array throttle", {State.PENDING: 2}, "is pending: 2 pending (array throttle)"),
+        ("cancelled", "cancelled by ada", None, "was cancelled by ada"),
+        ("out_of_memory", "it ran out of memory (limit 1)", None, "ran out of memory (limit 1)"),
+    ],
+)
+def test_a_state_is_said_once(state, reason, tasks, expected):
+    assert outcome(view(state, reason, tasks=tasks)) == f"job 3 {expected}"
