@@ -7,7 +7,16 @@ from collections.abc import Iterable, Iterator
 from cosched.cli.arguments import Parser
 from cosched.cli.outcome import detail, outcome
 from cosched.cli.output import print_json, printable, say
-from cosched.cli.table import GAP, align, column_widths, fold_names, paint, screen_width, shorten
+from cosched.cli.table import (
+    GAP,
+    align,
+    column_widths,
+    fold_names,
+    paint,
+    screen_width,
+    shorten,
+    width_of,
+)
 from cosched.client import Client
 from cosched.core.job import State
 from cosched.core.spec import JobId
@@ -16,6 +25,7 @@ from cosched.cpu_list import format_cpu_list
 from cosched.net.views import JobView
 
 EMULATED = "The nodes are emulated."
+_CUT = "`cosched why ID` shows in full what ends in ~."
 _COLOURS = {State.RUNNING: "green", State.PENDING: "yellow", State.HELD: "yellow"}
 
 
@@ -76,12 +86,20 @@ def job_table(found: list[JobView]) -> list[str]:
                 "-" if job.elapsed_s is None else format_duration(job.elapsed_s),
             ]
         )
-    room = max(16, screen_width() - sum(width + len(GAP) for width in column_widths(rows)))
-    rows[0].append("NODES OR REASON")
-    for row, job in zip(rows[1:], found, strict=True):
-        text = printable(detail(job) or fold_names(job.nodes))
-        row.append(shorten(text, room) if on_screen else text)
-    return align(rows, "<<<<>>><") + ([EMULATED] if found[0].emulated else [])
+    texts = ["NODES OR REASON", *(printable(detail(j) or fold_names(j.nodes)) for j in found)]
+    longest = room = max(map(width_of, texts))
+    if on_screen:
+        widths = column_widths(rows)
+        spare = screen_width() - sum(width + len(GAP) for width in widths)
+        # Long names give way to reasons.
+        name_width = min(widths[1], max(10, widths[1] + spare - longest))
+        room = max(16, spare + widths[1] - name_width)
+        for row in rows:
+            row[1] = shorten(row[1], name_width)
+    for row, text in zip(rows, texts, strict=True):
+        row.append(shorten(text, room))
+    notes = [_CUT] * (longest > room) + [EMULATED] * found[0].emulated
+    return align(rows, "<<<<>>><") + notes
 
 
 def why(argv: list[str]) -> None:

@@ -1,5 +1,8 @@
+import sys
+
 import pytest
 
+from cosched.cli.jobs import job_table
 from cosched.cli.outcome import outcome
 from cosched.core.job import State
 from cosched.net.views import JobView
@@ -26,3 +29,15 @@ def view(state, reason, name="fit", **fields):
 )
 def test_a_state_is_said_once(state, reason, tasks, expected):
     assert outcome(view(state, reason, tasks=tasks)) == f"job 3 {expected}"
+
+
+def test_on_a_narrow_terminal_names_give_way_and_a_cut_reason_points_to_why(monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("NO_COLOR", "1")
+    jobs = [view("held", "held by an administrator", "n" * 30), view("out_of_memory", "short")]
+    lines = job_table(jobs)
+    assert (len(lines), lines[1].endswith("held by an administrator")) == (3, True)
+    lines = job_table([*jobs, view("failed", "x" * 100)])
+    assert max(map(len, lines)) == 80
+    assert "cosched why" in lines[-1]
