@@ -2,8 +2,10 @@
 
 import difflib
 import os
+import pwd
 import re
 import tomllib
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,7 +27,28 @@ Place = tuple[str | int, ...]
 def _path(text: str) -> Path:
     if not text or "\0" in text:
         raise BadInputError(f"{text!r} is not a path")
+    # The services and the commands that read one file run as different users.
+    if text.startswith(("~", "$")):
+        raise BadInputError(f"{text[0]} is not expanded in {text!r}; write the full path")
     return Path(text)
+
+
+def _memory(text: str) -> int:
+    if not (size_mib := parse_size_mib(text)):
+        raise BadInputError("it must be at least 1M")
+    return size_mib
+
+
+def _user_name(text: str) -> str:
+    if not re.fullmatch(r"[^\s,;:]+", text):
+        # Directory services do allow spaces in a name.
+        try:
+            pwd.getpwnam(text)
+        except (KeyError, ValueError):
+            raise BadInputError(
+                f'{text!r} is not one user\'s name; quote each, as in ["alice", "bob"]'
+            ) from None
+    return text
 
 
 def _duration(text: str) -> int:
@@ -36,6 +59,8 @@ def _duration(text: str) -> int:
 
 _PARSERS: dict[type, tuple[Callable[[str], Any], str]] = {
     settings.Mebibytes: (parse_size_mib, "4G"),
+    settings.Memory: (_memory, "4G"),
+    settings.UserName: (_user_name, "alice"),
     settings.Duration: (_duration, "30s"),
     settings.Name: (settings.Name.parse, "n1"),
     settings.Address: (settings.Address.parse, f"head:{settings.PORT}"),
@@ -97,11 +122,22 @@ def _parse(path: Path, text: str) -> dict[str, Any]:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         problem, _, where = str(error).partition(" (at ")
-        found = re.match(r"line (\d+)", where)
-        line = found[1] if found else len(text.splitlines())
+        found = re.match(r"line (\d+), column (\d+)", where)
+        line = int(found[1]) if found else len(text.splitlines())
+        rest = text.split("\n")[line - 1][int(found[2]) - 1 :] if found else ""
         raise BadInputError(
-            f'{path}, line {line}: not valid TOML ({problem}); write key = "value"'
+            f"{path}, line {line}: not valid TOML ({problem}); {_syntax_advice(rest)}"
         ) from None
+
+
+def _syntax_advice(rest: str) -> str:
+    """`rest` is the line from where the parser gave up."""
+    if not rest[:1].isascii():
+        name = unicodedata.name(rest[0], "character").lower()
+        return f"there is a {name} (U+{ord(rest[0]):04X}); retype it in plain ASCII"
+    if re.match(r"(true|false|yes|no|on|off)\s*(#|$)", rest, re.IGNORECASE):
+        return "write true or false, in lower case and without quotes"
+    return 'write key = "value"'
 
 
 def _convert(kind: type, value: object) -> object:

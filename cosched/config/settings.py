@@ -22,6 +22,14 @@ class Mebibytes(int):
     """Written as a size, such as "4G"."""
 
 
+class Memory(Mebibytes):
+    """A size that cannot be zero."""
+
+
+class UserName(str):
+    """One user's login name."""
+
+
 class Duration(int):
     """Seconds, written as "30s" or "2h"."""
 
@@ -68,11 +76,11 @@ class DaemonSettings(Struct, frozen=True, kw_only=True):
     state_dir: Path = Path("/var/lib/cosched")
     key_file: Path = Path("daemon.key")
     peers_dir: Path = Path("peers")
-    admins: tuple[str, ...] = ()
-    gateway_admins: tuple[str, ...] = ()
+    admins: tuple[UserName, ...] = ()
+    gateway_admins: tuple[UserName, ...] = ()
     allow_root_jobs: bool = False
     personal: bool = False
-    default_memory_per_core: Mebibytes | None = None
+    default_memory_per_core: Memory | None = None
     default_time: Duration | None = None
     grace: Duration = Duration(10)
     node_timeout: Duration = Duration(30)
@@ -93,7 +101,7 @@ class DeviceSettings(Struct, frozen=True, kw_only=True):
 class EmulationSettings(Struct, frozen=True, kw_only=True):
     cores: Annotated[int, Meta(ge=1, le=4096)]
     gpus: Annotated[int, Meta(ge=0, le=64)] = 0
-    memory: Mebibytes
+    memory: Memory
     # Declared core 0 runs on this one of the machine's CPUs, counting round them.
     first_cpu: Annotated[int, Meta(ge=0)] = 0
 

@@ -58,6 +58,17 @@ def test_files_as_editors_save_them(tmp_path, content):
         ('personal = "no"', "line 1: personal: expected `bool`"),
         ('\nadmins = ["a", "b"', "line 2: not valid TOML"),
         (b'state_dir = "caf\xe9"', "line 1: state_dir: the value is not UTF-8"),
+        ('state_dir = "~/state"', "line 1: state_dir: ~ is not expanded"),
+        ('state_dir = "$HOME/state"', "line 1: state_dir: $ is not expanded"),
+        ('default_memory_per_core = "0M"', "line 1: default_memory_per_core: it must be at least"),
+        ('admins = ["alice,bob"]', "line 1: admins: 'alice,bob' is not one user's name"),
+        ('gateway_admins = ["a b"]', "line 1: gateway_admins: 'a b' is not one user's name"),
+        ("personal = True", "line 1: not valid TOML (Invalid value); write true or false"),
+        ('grace =\xa0"5s"', "line 1: not valid TOML (Invalid value); there is a no-break space"),
+        (
+            "grace = \u201c5s\u201d",
+            "line 1: not valid TOML (Invalid value); there is a left double",
+        ),
     ],
 )
 def test_a_mistake_is_refused_with_file_line_and_remedy(tmp_path, content, message):
