@@ -63,7 +63,8 @@ def init(argv: list[str]) -> None:
     host = settings.listen.rpartition(":")[0]
     host = socket.gethostname() if host in ("*", "0.0.0.0", "[::]") else host
     _finish("daemon", config, installed=not arguments.dir)
-    say("then run this on each compute node, and with --gateway on each login node:")
+    own_folder = ", adding a --dir of that node's own" if arguments.dir else ""
+    say(f"then run this on each compute node, and with --gateway on each login node{own_folder}:")
     print(shlex.join(["cosched", "join", f"{host}:{settings.listen.port}", key.public.hex()]))
 
 
@@ -103,7 +104,8 @@ def join(argv: list[str]) -> None:
         )
     key = ensure_key(settings.key_file)
     _finish(role, config, installed=not arguments.dir)
-    say("and admit it by running this on the head node:")
+    heads_folder = ", adding the --dir that `cosched init` was given" if arguments.dir else ""
+    say(f"and admit it by running this on the head node{heads_folder}:")
     print(f"cosched node add {name} {key.public.hex()}{' --gateway' * arguments.gateway}")
 
 
