@@ -31,13 +31,14 @@ def test_a_tmpdir_is_removed_at_any_depth_and_links_are_not_followed(tmpdir, cap
     (kept / "file").touch()
 
     def litter():
-        os.chdir(tmpdir)
+        here = os.open(tmpdir, os.O_RDONLY)
         for _ in range(2500):
-            os.symlink(kept, "link")
-            os.mkdir("closed", 0)
-            os.mkdir("deeper")
-            os.chmod(".", 0o500)
-            os.chdir("deeper")
+            os.symlink(kept, "link", dir_fd=here)
+            os.mkdir("closed", 0, dir_fd=here)
+            os.mkdir("deeper", dir_fd=here)
+            os.chmod(here, 0o500)
+            above, here = here, os.open("deeper", os.O_RDONLY, dir_fd=here)
+            os.close(above)
 
     user.give(tmpdir)
     user.give(kept)

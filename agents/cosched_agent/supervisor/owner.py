@@ -114,46 +114,47 @@ def open_log(path: bytes, *, truncate: bool) -> int:
 
 
 def _empty(top: str) -> None:
-    """Walks by changing directory, so depth costs no stack, descriptors or length of path."""
-    _enter(top)
-    trail = [(top, os.stat("."), _remove_files())]
-    while True:
+    """Holds one folder open at a time, so depth costs no stack, descriptors or length of path."""
+    here = _open_folder(top, None)
+    trail = [(top, os.fstat(here), _remove_files(here))]
+    while len(trail) > 1 or trail[0][2]:
         name, _, folders = trail[-1]
         if folders:
             try:
-                _enter(inner := folders.pop())
+                there = _open_folder(inner := folders.pop(), here)
             except OSError:
                 continue
-            trail.append((inner, os.stat("."), _remove_files()))
-            continue
-        trail.pop()
-        os.chdir("..")
-        # If the folder was moved meanwhile, its parent is no longer part of the tree.
-        if not trail or not os.path.samestat(os.stat("."), trail[-1][1]):
-            return
-        with suppress(OSError):
-            os.rmdir(name)
+            trail.append((inner, os.fstat(there), _remove_files(there)))
+        else:
+            trail.pop()
+            there = os.open("..", os.O_RDONLY, dir_fd=here)
+            # If the folder was moved meanwhile, its parent is no longer part of the tree.
+            if not os.path.samestat(os.fstat(there), trail[-1][1]):
+                return
+            with suppress(OSError):
+                os.rmdir(name, dir_fd=there)
+        os.close(here)
+        here = there
 
 
-def _enter(name: str) -> None:
+def _open_folder(name: str, parent: int | None) -> int:
     """Jobs leave read-only folders behind, such as Go's module cache."""
-    folder = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+    pinned = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
     try:
         with suppress(OSError):
-            os.chmod(f"/proc/self/fd/{folder}", stat.S_IRWXU)
-        os.fchdir(folder)
+            os.chmod(f"/proc/self/fd/{pinned}", stat.S_IRWXU)
+        return os.open(".", os.O_RDONLY, dir_fd=pinned)
     finally:
-        os.close(folder)
+        os.close(pinned)
 
 
-def _remove_files() -> list[str]:
-    """In the current directory. Returns the folders there."""
+def _remove_files(folder: int) -> list[str]:
+    """Returns the folders in it."""
     folders = []
-    with suppress(OSError):
-        for entry in list(os.scandir()):
-            with suppress(OSError):
-                if entry.is_dir(follow_symlinks=False):
-                    folders.append(entry.name)
-                else:
-                    os.unlink(entry.name)
+    for name in os.listdir(folder):
+        with suppress(OSError):
+            if stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
+                folders.append(name)
+            else:
+                os.unlink(name, dir_fd=folder)
     return folders
