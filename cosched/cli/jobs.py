@@ -8,7 +8,16 @@ from collections.abc import Iterable, Iterator
 from cosched.cli.arguments import Parser
 from cosched.cli.outcome import detail, outcome
 from cosched.cli.output import print_json, printable, say
-from cosched.cli.table import GAP, align, column_widths, fold_names, paint, screen_width, shorten
+from cosched.cli.table import (
+    GAP,
+    align,
+    column_widths,
+    fold_names,
+    paint,
+    screen_width,
+    shorten,
+    width_of,
+)
 from cosched.client import Client
 from cosched.core.job import State
 from cosched.core.spec import JobId
@@ -17,6 +26,7 @@ from cosched.cpu_list import format_cpu_list
 from cosched.net.views import JobView
 
 EMULATED = "The nodes are emulated."
+_CUT = "`cosched why ID` shows in full what ends in ~."
 _COLOURS = {
     State.RUNNING: "green",
     State.FROZEN: "blue",
@@ -25,7 +35,7 @@ _COLOURS = {
 }
 
 
-def jobs(argv: list[str]) -> None:
+def jobs(argv: list[str]) -> int:
     parser = Parser(
         "cosched jobs",
         "List the jobs that have not ended. An array is one row.",
@@ -38,22 +48,31 @@ def jobs(argv: list[str]) -> None:
     parser.flag("--json", help="print a list of objects")
     arguments = parser.parse_intermixed_args(argv)
     ids = [JobId.parse(text) for text in arguments.ids]
-    found = select(ids, ended_too=arguments.all, user=arguments.user, tasks=arguments.tasks)
-    if arguments.json:
+    found, problems = select(
+        ids, ended_too=arguments.all, user=arguments.user, tasks=arguments.tasks
+    )
+    if arguments.json and (found or not problems):
         print_json(found)
     elif found:
         print("\n".join(job_table(found)))
-    else:
+    elif not problems:
         say("no jobs" if arguments.all else "no jobs are queued or running; --all shows past ones")
+    for problem in problems:
+        say(problem)
+    return 1 if problems else 0
 
 
-def select(ids: list[JobId], *, ended_too: bool, user: str | None, tasks: bool) -> list[JobView]:
+def select(
+    ids: list[JobId], *, ended_too: bool, user: str | None, tasks: bool
+) -> tuple[list[JobView], list[str]]:
+    """Also returns why any of `ids` cannot be shown."""
     client = Client()
-    found: Iterable[JobView] = client.show(ids) if ids else client.jobs(ended_too=ended_too)
+    named, problems = client.show_known(ids)
+    found: Iterable[JobView] = named if ids else client.jobs(ended_too=ended_too)
     found = (job for job in found if user in (None, job.user))
     if tasks:
         found = (row for job in found for row in (client.tasks(job) if job.tasks else [job]))
-    return list(found)
+    return list(found), problems
 
 
 def job_table(found: list[JobView]) -> list[str]:
@@ -73,12 +92,20 @@ def job_table(found: list[JobView]) -> list[str]:
                 "-" if job.elapsed_s is None else format_duration(job.elapsed_s),
             ]
         )
-    room = max(16, screen_width() - sum(width + len(GAP) for width in column_widths(rows)))
-    rows[0].append("NODES OR REASON")
-    for row, job in zip(rows[1:], found, strict=True):
-        text = printable(detail(job) or fold_names(job.nodes))
-        row.append(shorten(text, room) if on_screen else text)
-    return align(rows, "<<<<>>><") + ([EMULATED] if found[0].emulated else [])
+    texts = ["NODES OR REASON", *(printable(detail(j) or fold_names(j.nodes)) for j in found)]
+    longest = room = max(map(width_of, texts))
+    if on_screen:
+        widths = column_widths(rows)
+        spare = screen_width() - sum(width + len(GAP) for width in widths)
+        # Long names give way to reasons.
+        name_width = min(widths[1], max(10, widths[1] + spare - longest))
+        room = max(16, spare + widths[1] - name_width)
+        for row in rows:
+            row[1] = shorten(row[1], name_width)
+    for row, text in zip(rows, texts, strict=True):
+        row.append(shorten(text, room))
+    notes = [_CUT] * (longest > room) + [EMULATED] * found[0].emulated
+    return align(rows, "<<<<>>><") + notes
 
 
 def why(argv: list[str]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.cluster import alive, eventually, until
+from support.cluster import BIN, alive, eventually, until
 
 
 def variables(text):
@@ -151,13 +151,37 @@ def test_logs_follows_a_job_from_before_its_start_to_its_end(cluster):
         assert (follower.stdout.read(), follower.wait()) == ("two\n", 0)
 
 
+def test_following_an_array_suggests_a_task_that_it_has(cluster):
+    array = cluster.submit("true", "--hold", "--array", "5-7")
+    assert f"{array}_5" in cluster.run("logs", "-f", array, status=2).stderr
+
+
+def test_a_log_that_links_to_dev_stdout_does_not_reach_the_agents(cluster):
+    (cluster.work / "link").symlink_to("/dev/stdout")
+    cluster.ended(cluster.submit("echo from-the-job; kill -KILL $$", "-o", "link"))
+    log = (cluster.home / "log/agent-node1.log").read_text()
+    assert "node1 offers" in log
+    assert "from-the-job" not in log
+    assert "killed by signal" not in log
+
+
+def test_logs_never_feeds_on_its_own_output(cluster):
+    job = cluster.ended(cluster.submit("head -c 3000000 /dev/zero", "-o", "log"))["id"]
+    for redirection, copies in ((">> log", 1), ("| cat >> log", 2)):
+        command = f"ulimit -f 40000; cosched logs {job} {redirection}"
+        subprocess.run(["sh", "-c", command], cwd=cluster.work, env=cluster.environment)
+        assert (cluster.work / "log").stat().st_size == 3_000_000 * copies
+
+
 def test_a_users_mistake_fails_the_job_with_its_cause(cluster):
     os.mkfifo(cluster.work / "fifo")
     (cluster.work / "script").write_text("#!/no/such/shell\n")
+    (cluster.work / "job.pbs").write_text("#!/no/such/ksh\n#PBS -N flow\n")
     (cluster.work / "gone").mkdir()
     mistakes = {
         "cannot run no-such-program": ["--", "no-such-program"],
         "cannot run /no/such/shell": ["script"],
+        "cannot run /no/such/ksh: No such file": ["job.pbs"],
         "cannot open the log": ["-o", "gone/log", "--", "true"],
         "cannot enter the directory": ["--chdir", "gone", "-o", "/dev/null", "--", "true"],
         "fifo: No such device": ["-o", "fifo", "--", "true"],
@@ -203,6 +227,20 @@ def test_a_pbs_script_runs_through_qsub_qstat_and_qdel(cluster):
     assert f"{job} 4 2 4 {cluster.root} unset\n" in cluster.read(f"flow.o{job}")
 
 
+def test_known_jobs_are_listed_beside_unknown_ones(cluster):
+    job = cluster.submit("true", "--hold")
+    cluster.run("shims", "bin")
+    results = [cluster.run("jobs", "998", job, "999", status=1)]
+    cluster.program = cluster.work / "bin/qstat"
+    try:
+        results.append(cluster.run("998", job, "999", status=1))
+    finally:
+        cluster.program = BIN / "cosched"
+    for result in results:
+        assert f"\n{job} " in result.stdout
+        assert [line.split()[-1] for line in result.stderr.splitlines()] == ["998", "999"]
+
+
 def test_shims_never_replace_another_program(personal):
     (personal.work / "qstat").write_text("the real one")
     assert "another program" in personal.run("shims", ".", status=2).stderr
@@ -220,6 +258,13 @@ def test_a_drained_node_finishes_its_job_and_takes_no_more(personal):
     assert "drained (new fan)" in personal.run("why", second).stdout
     personal.run("node", "resume", "node1")
     personal.run("wait", second)
+
+
+def test_nodes_can_be_named_as_status_prints_them(cluster):
+    cluster.run("node", "drain", "node[1-2]")
+    assert [node["state"] for node in cluster.nodes().values()] == ["drained"] * 2
+    cluster.run("node", "resume", "node1,node2")
+    assert [node["state"] for node in cluster.nodes().values()] == ["up"] * 2
 
 
 def test_a_busy_job_is_measured(cluster):

@@ -1,6 +1,7 @@
 """cosched up, down, check and demo."""
 
 import os
+import shutil
 import socket
 import tomllib
 
@@ -67,6 +68,27 @@ def test_a_bad_configuration_stops_up_with_file_and_line(cluster):
     cluster.assert_nothing_is_left()
 
 
+def test_a_mistake_in_a_running_daemons_settings_does_not_stop_down(cluster):
+    cluster.running(until("never"))
+    path = cluster.home / "etc/daemon.toml"
+    path.write_text("grase = \n" + path.read_text())
+    cluster.run("down", "--force")
+    cluster.assert_nothing_is_left()
+    assert f"{path}, line 1" in cluster.run("up", status=2).stderr
+
+
+def test_up_and_down_recover_a_cluster_whose_run_folder_was_deleted(cluster):
+    job, _ = cluster.running(until("go"))
+    shutil.rmtree(cluster.home / "run")
+    cluster.up()
+    assert "FAIL" not in cluster.run("check").stdout
+    cluster.open("go")
+    cluster.run("wait", job)
+    shutil.rmtree(cluster.home / "run")
+    cluster.run("down")
+    cluster.assert_nothing_is_left()
+
+
 @pytest.mark.parametrize(
     "shape", ["nodes=0", "cores=two", "gpu=1", "mem=16", "nodes=1,nodes=2", ""]
 )
@@ -100,3 +122,9 @@ def test_the_demo_checks_its_answers_and_cleans_up(personal):
     ):
         assert expected in shown
     assert not list(scratch.iterdir())
+
+
+@pytest.mark.parametrize("folder", ["nope", "."])
+def test_check_refuses_a_folder_with_nothing_to_check(personal, folder):
+    result = personal.run("check", "--dir", folder, status=2)
+    assert ("--dir" in result.stderr, result.stdout) == (True, "")

@@ -10,7 +10,8 @@ from cosched_agent.supervisor import processes
 from cosched_agent.supervisor.control import Control
 from cosched_agent.supervisor.owner import Owner
 from cosched_agent.supervisor.partition import Partition
-from cosched_agent.supervisor.plan import CLAIM, MARKER, Claim, Exit, read_record, write_exit
+from cosched_agent.supervisor.plan import CLAIM, Claim, Exit, read_record, write_exit
+from cosched_agent.supervisor.remains import Remains
 
 STUCK_AFTER_S = 60
 
@@ -40,7 +41,18 @@ def remove_traces(claim: Claim, partition: Partition, owner: Owner) -> None:
             partition.remove()
             break
         time.sleep(pause_s)
-    owner.remove_tree(claim["tmpdir"])
+    else:
+        _log(f"could not remove the cgroup {claim['partition']}")
+    try:
+        owner.remove_tree(claim["tmpdir"])
+    except OSError as error:
+        _log(f"could not remove {claim['tmpdir']}: {error.strerror}")
+
+
+def _log(message: str) -> None:
+    """To the agent's log, which must not be able to hold back the exit record."""
+    with suppress(OSError):
+        os.write(2, os.fsencode(f"supervisor: {message}\n"))
 
 
 def record_exit(control: Control, folder: str, record: Exit) -> None:
@@ -62,11 +74,12 @@ def sweep(control: Control, folder: str) -> None:
     claim: Claim | None = read_record(f"{folder}/{CLAIM}")
     if claim:
         partition = Partition(claim["parents"], claim["partition"])
-        marker = f"{MARKER}={claim['partition']}".encode()
         if claim["parents"]:
             kill_all(control, partition, partition.pids)
         else:
-            kill_all(control, partition, lambda: processes.carrying(marker))
+            remains = Remains(claim, folder)
+            remains.halt()
+            kill_all(control, partition, remains.pids)
         remove_traces(claim, partition, Owner.of(claim["uid"]))
     record = Exit(
         cause="lost",

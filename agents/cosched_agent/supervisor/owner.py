@@ -2,7 +2,6 @@
 
 import os
 import pwd
-import shutil
 import signal
 import stat
 import time
@@ -71,6 +70,7 @@ class Owner(NamedTuple):
             try:
                 signal.set_wakeup_fd(-1)
                 os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+                discard_output()
                 self.become()
                 chore()
             finally:
@@ -83,14 +83,26 @@ class Owner(NamedTuple):
             time.sleep(pause_s := min(0.1, 2 * pause_s))
 
     def remove_tree(self, path: str) -> None:
+        """Raises if any of it is left."""
         try:
             os.rmdir(path)
         except FileNotFoundError:
             pass
+        except NotADirectoryError:
+            os.unlink(path)
         except OSError:
             self.run(lambda: _empty(path), timeout_s=600)
-            with suppress(OSError):
+            with suppress(FileNotFoundError):
                 os.rmdir(path)
+
+
+def discard_output() -> None:
+    """Call before opening a user's path, which through /dev/stdout could reach the agent's log."""
+    null = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, 1)
+    os.dup2(null, 2)
+    if null > 2:
+        os.close(null)
 
 
 def open_log(path: bytes, *, truncate: bool) -> int:
@@ -102,12 +114,47 @@ def open_log(path: bytes, *, truncate: bool) -> int:
 
 
 def _empty(top: str) -> None:
+    """Holds one folder open at a time, so depth costs no stack, descriptors or length of path."""
+    here = _open_folder(top, None)
+    trail = [(top, os.fstat(here), _remove_files(here))]
+    while len(trail) > 1 or trail[0][2]:
+        name, _, folders = trail[-1]
+        if folders:
+            try:
+                there = _open_folder(inner := folders.pop(), here)
+            except OSError:
+                continue
+            trail.append((inner, os.fstat(there), _remove_files(there)))
+        else:
+            trail.pop()
+            there = os.open("..", os.O_RDONLY, dir_fd=here)
+            # If the folder was moved meanwhile, its parent is no longer part of the tree.
+            if not os.path.samestat(os.fstat(there), trail[-1][1]):
+                return
+            with suppress(OSError):
+                os.rmdir(name, dir_fd=there)
+        os.close(here)
+        here = there
+
+
+def _open_folder(name: str, parent: int | None) -> int:
     """Jobs leave read-only folders behind, such as Go's module cache."""
-    if not os.path.islink(top):
-        os.chmod(top, stat.S_IRWXU)
-        for folder, names, _ in os.walk(top):
-            for path in (os.path.join(folder, name) for name in names):
-                if not os.path.islink(path):
-                    with suppress(OSError):
-                        os.chmod(path, stat.S_IRWXU)
-    shutil.rmtree(top, ignore_errors=True)
+    pinned = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        with suppress(OSError):
+            os.chmod(f"/proc/self/fd/{pinned}", stat.S_IRWXU)
+        return os.open(".", os.O_RDONLY, dir_fd=pinned)
+    finally:
+        os.close(pinned)
+
+
+def _remove_files(folder: int) -> list[str]:
+    """Returns the folders in it."""
+    folders = []
+    for name in os.listdir(folder):
+        with suppress(OSError):
+            if stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
+                folders.append(name)
+            else:
+                os.unlink(name, dir_fd=folder)
+    return folders
