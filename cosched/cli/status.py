@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from cosched.cli.arguments import Parser
 from cosched.cli.occupancy import occupancy
 from cosched.cli.output import print_json, printable
-from cosched.cli.table import align, paint, screen_width, shorten
+from cosched.cli.table import align, expand_names, paint, screen_width, shorten
 from cosched.client import Client
 from cosched.core.errors import BadInputError
 from cosched.core.units import format_size, plural
@@ -30,11 +30,12 @@ def status(argv: list[str]) -> None:
     parser.flag("-a", "--all", help="a row for each node, however many there are")
     parser.flag("--json", help="print everything that is known")
     arguments = parser.parse_intermixed_args(argv)
+    patterns = expand_names(arguments.nodes)
     view = Client().status()
-    for pattern in arguments.nodes:
+    for pattern in patterns:
         if not any(fnmatchcase(node.name, pattern) for node in view.nodes):
             raise BadInputError(f"no node matches {pattern!r}; `cosched status` lists them")
-    if patterns := arguments.nodes:
+    if patterns:
         chosen = (n for n in view.nodes if any(fnmatchcase(n.name, p) for p in patterns))
         view = replace(view, nodes=tuple(chosen))
     if arguments.json:

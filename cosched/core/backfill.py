@@ -43,14 +43,26 @@ class Reservation:
             tenant.count_in(spare, 1)
 
 
-def reserve(cluster: Cluster, views: Views, shape: Shape, now: float) -> Reservation | None:
-    """None if the job does not fit the nodes that are up, even when they are empty."""
-    for honour in (True, False):
-        if found := plan(cluster, future_view(views, shape, honour), shape, by_walltime(cluster)):
-            found.takes_reserve = not honour
-            found.at = max(now, found.at)
-            return found
-    return None
+def reserve(
+    cluster: Cluster, views: Views, shape: Shape, now: float, promised_at: float = math.inf
+) -> Reservation | None:
+    """None if the job does not fit the nodes that are up, even when they are empty.
+
+    It takes cores that are kept for GPUs if it has no other way to start at all, or by the time
+    that it was promised: the reserve moves between nodes, and may have moved onto the job's.
+    """
+
+    def planned(honour_reserve: bool) -> Reservation | None:
+        view = future_view(views, shape, honour_reserve)
+        if found := plan(cluster, view, shape, by_walltime(cluster)):
+            found.at, found.takes_reserve = max(now, found.at), not honour_reserve
+        return found
+
+    polite = planned(True)
+    if polite and (polite.at <= promised_at or promised_at < now):
+        return polite
+    forced = planned(False)
+    return forced if forced and (not polite or forced.at <= promised_at) else polite
 
 
 def future_view(views: Views, shape: Shape, honour_reserve: bool) -> View:
@@ -87,7 +99,11 @@ def plan(
             spare = {part.node: seen[part.node] for part in parts}
             for part in parts:
                 room = spare[part.node]
-                spare[part.node] = room.offering(0, 0) if shape.alone else without(room, part)
+                spare[part.node] = (
+                    room.offering(0, 0)
+                    if shape.alone
+                    else without(room, part, free.rooms[part.node])
+                )
             return Reservation(at, parts, spare, [t for t in gone if t.share.node in spare])
         if (batch := next(batches, None)) is None:
             return None

@@ -138,11 +138,12 @@ class Explainer:
     def _plan_behind_head(self, job: Job, shape: Shape) -> Reservation | None:
         """If it cannot end before its queue's head starts, it goes around the head's share."""
         cluster, now = self._cluster, self._now
-        own = backfill.reserve(cluster, self._views, shape, now)
         head = cluster.queue.heads[shape.goes_first]
+        promised_at = head.promised_at if head and head.job is job else math.inf
+        own = backfill.reserve(cluster, self._views, shape, now, promised_at)
         if own is None or head is None or head.job is job:
             return own
-        first = backfill.reserve(cluster, self._views, head.shape, now)
+        first = backfill.reserve(cluster, self._views, head.shape, now, head.promised_at)
         if first is None or (own.at < math.inf and first.allows(job.spec.walltime_s, own.at)):
             return own
         view = backfill.future_view(self._views, shape, not own.takes_reserve)
@@ -185,8 +186,8 @@ class Explainer:
         if groups == request.groups and not request.exclusive:
             return
         spec = replace(job.spec, request=Request(groups=groups), array=None)
-        loose = Job(JobRecord(0, job.record.owner, spec, self._now))
-        sooner = self._plan_behind_head(job, Shape(loose, self._cluster.policy))
+        loose = Shape(Job(JobRecord(0, job.record.owner, spec, self._now)), self._cluster.policy)
+        sooner = self._plan_behind_head(job, loose)
         if sooner and sooner.at < plan.at:
             wait_s = sooner.at - self._now
             when = f"in {format_duration(wait_s)}" if wait_s >= 1 else "now"

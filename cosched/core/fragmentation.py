@@ -205,7 +205,9 @@ def _choices(need: _Need, gpus: _Gpus) -> tuple[tuple[int, _Gpus], ...]:
     if not need.gpus:
         return ((0, gpus),)
     devices = sorted(need.devices(gpus), key=lambda device: device[1])
-    firsts = {device: i for i, device in enumerate(devices)}
+    # A share breaks into a whole device only if no broken one on the node has room.
+    broken = [device for device in devices if device[1] < WHOLE_GPU]
+    firsts = {device: i for i, device in enumerate(broken or devices)}
     return tuple(
         (first[1], need.take(gpus, [first, *devices[:i], *devices[i + 1 :]]))
         for first, i in firsts.items()

@@ -43,7 +43,7 @@ def revise(cluster: Cluster, tenant: Tenant, *, was_frozen: bool) -> None:
 def confirm(cluster: Cluster, node: Node, tenant: Tenant, assignment: int) -> None:
     if assignment > tenant.confirmed:
         if tenant.confirmed < 0 and tenant.freezable:
-            cluster.queue.wake_gpu_jobs()
+            cluster.queue.wake(first=True)
         tenant.confirmed = assignment
         if assignment >= 2 * tenant.task.revision - 1:
             let_go(cluster, node, tenant)

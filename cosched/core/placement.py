@@ -53,20 +53,26 @@ def in_order(rooms: list[Room]) -> Candidates:
     return lambda _group, _tightest_first: rooms
 
 
-def without(room: Room, part: Part) -> Room:
-    """What a part leaves. Shares come from the fullest devices, which leaves the most."""
+def without(room: Room, part: Part, last: Room | None = None) -> Room:
+    """What a part leaves. Shares come from the fullest devices, which leaves the most.
+
+    Among equal devices, those that are free in `last` are taken last.
+    """
     group, chunks = part.group, part.chunks
+    last = last or room
     memory_mib = chunks * (group.memory_mib or 0)
     left = room.offering(room.cores - chunks * group.cores, room.memory_mib - memory_mib)
     pieces = chunks * group.gpus
+    uuids = [gpu.uuid for gpu in room.gpus_for(group)] if pieces else []
     taken = {}
-    for gpu in sorted(room.gpus_for(group) if pieces else (), key=lambda g: room.gpu_milli[g.uuid]):
-        count = min(pieces, room.gpu_milli[gpu.uuid] // group.gpu_milli)
-        taken[gpu.uuid] = count * group.gpu_milli
+    for uuid in sorted(uuids, key=lambda uuid: (room.gpu_milli[uuid], last.gpu_milli.get(uuid, 0))):
+        count = min(pieces, room.gpu_milli[uuid] // group.gpu_milli)
+        taken[uuid] = count * group.gpu_milli
         pieces -= count
     left.add_gpus(taken, -1)
     for kind, count in group.devices:
-        left.devices -= set(room.devices_of(kind)[: chunks * count])
+        devices = sorted(room.devices_of(kind), key=last.devices.__contains__)
+        left.devices -= set(devices[: chunks * count])
     return left
 
 

@@ -56,6 +56,8 @@ class Head:
     # Whether the reservation also holds back the jobs that go first.
     binds: bool = False
     planned_at: float = -math.inf
+    # The start that its latest reservation gave it.
+    promised_at: float = math.inf
 
 
 class Queue:
@@ -101,12 +103,10 @@ class Queue:
         self.heads[head.shape.goes_first] = None
         self.wake()
 
-    def wake(self) -> None:
-        for awake, shapes in zip(self.awake, self.shapes, strict=True):
-            awake.update(shapes)
-
-    def wake_gpu_jobs(self) -> None:
-        self.awake[True].update(self.shapes[True])
+    def wake(self, *, first: bool | None = None) -> None:
+        """One of the two queues, or both."""
+        for which in (False, True) if first is None else (first,):
+            self.awake[which].update(self.shapes[which])
 
     def best(
         self,

@@ -101,7 +101,7 @@ class _Pass:
     def _may_force(self, head: Head) -> bool:
         """Whether the head needs the reserve seldom changes, so it is not asked in every pass."""
         cluster = self._cluster
-        due = not cluster.endings or self._now >= head.planned_at + _REPLAN_S
+        due = not cluster.endings or self._now >= min(head.promised_at, head.planned_at + _REPLAN_S)
         return bool(cluster.preemptible) or (
             due and self._views.might_fit(head.shape, reserve=False)
         )
@@ -160,6 +160,9 @@ class _Pass:
         starting.start(cluster, job, parts, outlasted, self._now)
         self._queue.tidy(shape, job)
         self._starts_left -= 1
+        if first:
+            # It may have put off the CPU head, which leaves more time to backfill in.
+            self._queue.wake(first=False)
         self._views = Views(cluster)
         # Backfill keeps the plans that it has respected, so that it cannot creep past them.
         self._plans = {k: r for k, r in self._plans.items() if any(r is x for x in respected)}
@@ -206,13 +209,11 @@ class _Pass:
 
     def _plan(self, first: bool) -> Reservation | None:
         if first not in self._plans:
-            head = self._queue.heads[first]
-            found = (
-                backfill.reserve(self._cluster, self._views, head.shape, self._now)
-                if head
-                else None
-            )
-            self._plans[first] = found
+            self._plans[first] = None
+            if head := self._queue.heads[first]:
+                cluster, views = self._cluster, self._views
+                found = backfill.reserve(cluster, views, head.shape, self._now, head.promised_at)
+                self._plans[first], head.promised_at = found, found.at if found else math.inf
         return self._plans[first]
 
     def _standing(self, lane: Lane, shape: Shape) -> tuple[float, float] | None:

@@ -47,7 +47,7 @@ def _shortages(rooms: list[Room], request: Request, free: str) -> Iterator[tuple
         for resource, wanted in _demand(group).items():
             amounts = [supply[resource] for supply in supplies]
             if wanted > (most := max(amounts, default=0)):
-                where = f"{group.host} has" if group.host else "the most on one node is"
+                where = f"{group.host} has" if group.host else "no node has more than"
                 need, have = (_amount(group, resource, n) for n in (wanted, most))
                 yield resource, f"it needs {need} on one node, and {where} {have}{free}"
             if group.count * wanted > sum(amounts):

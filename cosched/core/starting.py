@@ -38,6 +38,10 @@ def find_room(
             parts = place(request, _through(cluster, view), one_node=True)
             if parts or request.groups[0].count == 1:
                 return parts
+        if shape.gpu_milli and cluster.frozen:
+            view = _narrowed(views.of(shape, reserve=reserve, overtake=False), outlasted)
+            if parts := place(request, _through(cluster, view)):
+                return parts
         view = _narrowed(views.of(shape, reserve=reserve), outlasted)
         if parts := place(request, _through(cluster, view)):
             return parts

@@ -63,25 +63,34 @@ class Views:
     def _honours_reserve(self, shape: Shape) -> bool:
         return not shape.can_evict and not self.needs_reserve(shape)
 
-    def of(self, shape: Shape, *, frozen_if_need_be: bool = False, reserve: bool = True) -> View:
-        """`frozen_if_need_be` is for a job that will be freezable, and so borrows kept cores."""
+    def of(
+        self,
+        shape: Shape,
+        *,
+        frozen_if_need_be: bool = False,
+        reserve: bool = True,
+        overtake: bool = True,
+    ) -> View:
+        """`frozen_if_need_be` is for a job that will be freezable, and so borrows kept cores.
+
+        `overtake` lets a GPU job have free cores that frozen jobs wait for, unless they are overdue.
+        """
         ready = self.ready if reserve and self._honours_reserve(shape) else {}
         own_gpus = math.ceil(shape.gpu_milli / WHOLE_GPU)
+        overtakes = overtake and own_gpus > 0
 
         def view(room: Room) -> Room:
             if shape.alone and room.jobs:
                 return room.offering(0, 0)
-            cores = room.cores - (room.overdue_cores if own_gpus else room.owed_cores)
+            cores = room.cores - (room.overdue_cores if overtakes else room.owed_cores)
             memory_mib = room.memory_mib
-            if room.node in ready:
-                others = ready[room.node]
-                if own_gpus:
-                    # It may use the reserve of the GPUs that it takes, but not of the rest.
-                    others = min(others, room.free_gpus - own_gpus)
-                if others > 0:
-                    kept_cores, kept_mib = self.idle_reserve(room, others)
-                    cores -= 0 if frozen_if_need_be else kept_cores
-                    memory_mib -= kept_mib
+            if (others := ready.get(room.node, 0) - own_gpus) > 0:
+                kept_cores, kept_mib = self.idle_reserve(room, others)
+                # The reserve of the GPUs that it takes is its own, even if the others' is short.
+                own_cores, own_mib = self._cluster.reserve.for_one_gpu(room)
+                if not frozen_if_need_be:
+                    cores = max(cores - kept_cores, min(cores, own_gpus * own_cores))
+                memory_mib = max(memory_mib - kept_mib, min(memory_mib, own_gpus * own_mib))
             if (cores, memory_mib) == (room.cores, room.memory_mib):
                 return room
             return room.offering(cores, memory_mib)

@@ -36,6 +36,10 @@ Progress = Callable[[int], None]
 
 
 def run(trace: Trace, policy: str, progress: Progress = lambda _: None) -> Outcome:
+    return Simulation(trace, policy_for(trace, policy)).run(progress)
+
+
+def policy_for(trace: Trace, policy: str) -> Policy:
     rules = _POLICIES[policy]
     if policy == "static":
         groups = (group for job in trace.jobs for group in job.request.groups if group.gpus)
@@ -43,7 +47,7 @@ def run(trace: Trace, policy: str, progress: Progress = lambda _: None) -> Outco
             (g.cores / math.ceil(g.gpus * g.gpu_milli / WHOLE_GPU) for g in groups), default=0
         )
         rules = replace(rules, cores_per_gpu=math.ceil(most)) if most else _SHARED
-    return Simulation(trace, rules).run(progress)
+    return rules
 
 
 def pack(

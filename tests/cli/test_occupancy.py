@@ -25,14 +25,21 @@ def test_a_row_shows_whose_each_core_and_gpu_is(model):
     model.submit(request(cores=2, gpus=1))
     model.submit(request(gpus=1, gpu_milli=250))
     row = draw(model)[3].split()
-    assert row[:8] == ["n1", "up", "CCCGGG..", "6/8", "?", "Gg.", "1.25/3", "?"]
+    assert row[:8] == ["n1", "up", "CLLGGGrr", "6/8", "?", "Gg.", "1.25/3", "?"]
+
+
+def test_a_gpu_with_no_core_left_is_marked_stranded(model):
+    model.connect("n1", hardware(cores=4, gpus=2))
+    model.submit(request(cores=4), no_freeze=True)
+    lines = draw(model)
+    assert (lines[3].split()[5], "s stranded" in lines[5]) == ("ss", True)
 
 
 def test_one_gpu_core_among_hundreds_stays_visible(model):
     model.connect("n1", hardware(cores=384, gpus=8))
     model.submit(request(cores=382))
     model.submit(request(gpus=1))
-    assert draw(model)[3].split()[2].endswith("CCG.")
+    assert draw(model)[3].split()[2].endswith("CLGr")
 
 
 @pytest.mark.parametrize("every_node", [False, True])

@@ -164,10 +164,10 @@ def test_an_exclusive_job_takes_an_empty_node_whole():
 @pytest.mark.parametrize(
     ("asks", "cause"),
     [
-        (request(cores=9), "it needs 9 cores on one node, and the most on one node is 8 cores"),
+        (request(cores=9), "it needs 9 cores on one node, and no node has more than 8 cores"),
         (request(count=13), "it needs 13 cores in all, and the nodes have 12 cores"),
         (request(memory_mib=16_384), "it needs 16G of memory on one node"),
-        (request(gpus=3), "the most on one node is 2 GPUs"),
+        (request(gpus=3), "no node has more than 2 GPUs"),
         (request(gpus=1, gpu_model="h100"), "no node has a GPU of model 'h100'; there are: A100"),
         (request(cores=8, gpus=1), "no node has 1 GPU, 8 cores, 1M together"),
         (request(count=3, own_node=True), "it needs 3 nodes"),

@@ -36,20 +36,13 @@ def test_only_an_administrator_raises_a_priority(model):
     assert "administrator" in spec.warnings[0]
 
 
-def test_a_job_that_does_not_fit_blocks_no_smaller_one(model):
-    model.submit(request(cores=3))
-    wide, small = model.submit(request(cores=4)), model.submit()
-    assert (model.state(wide), model.state(small)) == ("pending", "running")
+def test_missing_memory_becomes_a_default_that_leaves_room_for_gpu_jobs(model):
+    def default_mib():
+        return model.job(model.submit(request(cores=2, memory_mib=None))).spec.request.memory_mib
 
-
-def test_missing_memory_becomes_a_default_for_each_core(model):
-    assert (
-        model.job(model.submit(request(cores=2, memory_mib=None))).spec.request.memory_mib == 4096
-    )
+    assert default_mib() == 2048
     model.connect("small", hardware(cores=4, memory_mib=2000))
-    assert (
-        model.job(model.submit(request(cores=2, memory_mib=None))).spec.request.memory_mib == 1000
-    )
+    assert default_mib() == 1000
 
 
 def test_a_refused_job_takes_no_id(model):

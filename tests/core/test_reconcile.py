@@ -46,6 +46,22 @@ def test_an_older_attempts_result_changes_nothing(model):
     assert (new.number, model.state(job), orders) == (2, "running", [Forget("a", old)])
 
 
+@pytest.mark.parametrize("verb", ["cancel", "requeue"])
+def test_an_exit_that_came_first_stands_however_late_it_is_heard_of(model, verb):
+    job = model.submit()
+    model.wait(100)
+    model.control(verb, job)
+    model.finish(job, exit_code=3, age_s=50)
+    assert (model.state(job), model.task(job).attempts) == ("failed", 1)
+
+
+def test_a_job_that_completes_before_a_requeue_reaches_it_does_not_run_again(model):
+    job = model.submit()
+    model.control("requeue", job)
+    model.finish(job)
+    assert model.state(job) == "completed"
+
+
 def test_a_cancel_overrides_a_requeue(model):
     job = model.submit()
     model.control("requeue", job)

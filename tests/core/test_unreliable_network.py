@@ -8,10 +8,11 @@ import pytest
 
 from cosched.core import reconcile
 from cosched.core.attempt import Ending
-from cosched.core.effects import Launch, Stop
+from cosched.core.effects import Assign, Launch, Stop
 from cosched.core.errors import CoschedError
+from cosched.core.hardware import Core, Gpu, Hardware
 from cosched_agent.ledger import Ledger, Terminate
-from support.model import after, array, hardware, request
+from support.model import after, array, request
 
 KINDS = ["after", "afterok", "afterany", "afternotok", "aftercorr"]
 
@@ -22,18 +23,28 @@ class World:
         self.rng = random.Random(seed)
         self.ledgers = {name: Ledger() for name in "abc"}
         self.in_flight = []
-        # What really runs: for each (node, attempt), its share and whether it is the head.
+        # What really runs: for each (node, attempt), its cores and whether it is the head.
         self.processes = {}
+        self.assigned = Counter()
         self.told_to_stop = set()
         self.starts = Counter()
         self.jobs = []
         for name in self.ledgers:
-            model.connect(name, hardware(cores=4, gpus=2))
+            cores = tuple(Core(cpu, cpu, cpu // 2) for cpu in range(4))
+            gpus = tuple(
+                Gpu(uuid=f"g{i}", model="A", near_cores=(2 * i, 2 * i + 1)) for i in (0, 1)
+            )
+            model.connect(name, Hardware(cores=cores, memory_mib=8192, gpus=gpus))
 
     def submit(self):
         rng = self.rng
-        asks = request(count=rng.randint(1, 3), cores=rng.randint(1, 4), gpus=rng.randint(0, 1))
-        fields = {"requeue": rng.random() < 0.5}
+        asks = request(
+            count=rng.choice([1, 1, 1, 2, 3]),
+            cores=rng.choice([1, 1, 2, 2, 4]),
+            gpus=rng.randint(0, 1),
+        )
+        fields = {flag: rng.random() < 0.3 for flag in ("requeue", "no_freeze", "preemptible")}
+        fields |= {"walltime_s": rng.choice([None, 50, 500]), "priority": rng.choice([0, 0, -1])}
         if rng.random() < 0.3:
             fields["array"] = array(1, 4, rng.choice([None, 2]))
         if self.jobs and rng.random() < 0.4:
@@ -54,7 +65,9 @@ class World:
 
     def end_a_process(self):
         able = [
-            key for key, (_, head) in self.processes.items() if head or key in self.told_to_stop
+            key
+            for key, (cores, head) in self.processes.items()
+            if (head and cores) or key in self.told_to_stop
         ]
         if able:
             node, attempt = key = self.rng.choice(able)
@@ -84,6 +97,8 @@ class World:
         if isinstance(message, Launch):
             if ledger.launch_ordered(message.attempt):
                 self._start(node, message)
+        elif isinstance(message, Assign):
+            self._assign(node, message)
         elif isinstance(message, Stop):
             if ledger.stop_ordered(message.attempt, "", 0) == [Terminate(message.attempt, "")]:
                 self.told_to_stop.add((node, message.attempt))
@@ -97,16 +112,28 @@ class World:
 
     def _start(self, node, launch):
         [share] = [share for share in launch.shares if share.node == node]
-        for (other_node, other), (other_share, _) in self.processes.items():
+        for _, other in self.processes:
             assert other.task != launch.attempt.task or other == launch.attempt, "attempts overlap"
-            assert other_node != node or not set(share.cores) & set(other_share.cores)
         self.starts[node, launch.attempt] += 1
-        self.processes[node, launch.attempt] = share, share is launch.shares[0]
-        self.ledgers[node].phase_reached(launch.attempt, "running")
+        self._run(node, launch.attempt, share.cores, share is launch.shares[0])
+
+    def _assign(self, node, order):
+        key = node, order.attempt
+        if key in self.processes and order.number > self.assigned[key]:
+            self.assigned[key] = order.number
+            self._run(node, order.attempt, order.cores or (), True)
+
+    def _run(self, node, attempt, cores, head):
+        self.processes[node, attempt] = cores, head
+        in_use = [c for (name, _), (own, _) in self.processes.items() if name == node for c in own]
+        assert len(in_use) == len(set(in_use)), "a core is in use twice"
+        self.ledgers[node].phase_reached(attempt, "running", self.assigned[node, attempt])
+        self.in_flight.append((node, self.ledgers[node].inventory(0)))
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_every_job_ends_and_no_attempt_starts_twice(model, seed):
+    model.use(max_frozen_s=40)
     world = World(model, seed)
     steps = [world.submit, world.meddle, world.report, world.end_a_process, world.deliver]
     for step in world.rng.choices([*steps, model.restart], [4, 3, 12, 8, 60, 1], k=900):

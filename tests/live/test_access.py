@@ -124,7 +124,7 @@ def test_a_gateway_says_when_the_daemon_is_away_and_recovers(site):
 
 
 def test_a_node_is_refused_until_its_key_is_added_and_again_once_it_is_removed(site):
-    admission = site.init('node_timeout = "4s"').join("n1", admit=False)
+    admission = site.init('node_timeout = "1d"').join("n1", admit=False)
     eventually(lambda: "does not admit this key" in site.service_log("n1"))
     assert "refused the unknown key" in site.service_log("head")
     assert "does not admit" in site.run("check", "--dir", site.root / "n1", status=1).stdout

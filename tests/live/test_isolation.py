@@ -10,7 +10,7 @@ import pytest
 
 from cosched_agent.hierarchies import UNIFIED, own_positions
 from cosched_agent.supervisor.partition import Partition
-from support.cluster import alive, eventually, kill, until
+from support.cluster import HIDE_CGROUPS, alive, eventually, kill, until
 from support.nvml_standin import GPU_IS_LOST, StandinNvml, gpu_uuid
 
 ESCAPE = f"""{sys.executable} -c '
@@ -18,7 +18,7 @@ import os
 os.sched_setaffinity(0, range(os.cpu_count()))
 print(*os.sched_getaffinity(0))' > cpus.$COSCHED_JOB_ID"""
 HOG = f"{sys.executable} -c 'import signal; data = b\"x\" * (300 << 20); signal.pause()'"
-HIDE_CGROUPS = ["unshare", "-m", "sh", "-c", 'umount -l /sys/fs/cgroup && exec "$@"', "-"]
+
 
 two_cpus = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
 

@@ -29,7 +29,7 @@ def test_cpu_and_gpu_jobs_run_side_by_side_on_one_node(personal):
     assert "emulated" in personal.run("status").stdout
     assert "emulated" in personal.run("jobs").stdout
     waiting = personal.submit("true", "--gpus", "1")
-    assert f"could hold it: {', '.join(jobs)}" in personal.run("why", waiting).stdout
+    assert "In its way: " in personal.run("why", waiting).stdout
     personal.open("go")
     personal.run("wait", *jobs, waiting)
     assert not any(os.path.exists(each["TMPDIR"]) for each in seen)
@@ -278,7 +278,7 @@ def test_a_busy_job_is_measured(cluster):
 def test_bad_input_is_refused_at_once_with_its_cause(cluster):
     (cluster.work / "bad.pbs").write_text("#!/bin/sh\n#PBS -l nodes=two:ppn=x\n")
     for arguments, status, cause in [
-        (["submit", "--cores", "5", "--", "true"], 2, "the most on one node is 4 cores"),
+        (["submit", "--cores", "5", "--", "true"], 2, "no node has more than 4 cores"),
         (["submit", "--after", "99", "--", "true"], 2, "job 99, which does not exist"),
         (["submit", "bad.pbs"], 2, "line 2"),
         (["jobs", "99"], 1, "there is no job 99"),

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 BIN = Path(sys.executable).parent
+HIDE_CGROUPS = ["unshare", "-m", "sh", "-c", 'umount -l /sys/fs/cgroup && exec "$@"', "-"]
 FINAL = {"completed", "failed", "cancelled", "timeout", "out_of_memory", "lost"}
 
 # Connects as another user. The interpreter may lie in a folder that only root can read, so the

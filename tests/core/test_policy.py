@@ -1,0 +1,150 @@
+"""Backfill, fair share, queues and preemption, and what `why` says of them."""
+
+import pytest
+
+from cosched.core.errors import BadInputError
+from cosched.core.explain import Explainer
+from cosched.core.job import Caller, User
+from cosched.core.policy import Account, QueueRules
+from cosched.core.spec import JobId
+from support.model import ADA, ADMIN, BOB, array, hardware, request
+
+CAT = Caller(User(1002, "cat"))
+
+
+@pytest.fixture(autouse=True)
+def node(model):
+    model.connect("n", hardware(cores=8))
+
+
+def why(model, number):
+    explainer, job = Explainer(model.cluster, model.now), model.job(number)
+    return " ".join([*explainer.waiting(job, JobId(number)), *explainer.about_start(job)])
+
+
+def test_backfill_takes_what_ends_in_time_or_is_left_over(model):
+    model.submit(request(cores=4), walltime_s=1000)
+    model.submit(request(cores=7), walltime_s=1000)
+    jobs = [
+        model.submit(request(cores=cores), walltime_s=walltime_s)
+        for cores, walltime_s in ((2, 5000), (1, None), (1, 5000), (2, 900))
+    ]
+    assert [model.state(job) for job in jobs] == ["pending", "running", "pending", "running"]
+    assert "would delay job 2" in why(model, jobs[2])
+
+
+def test_a_reservation_is_of_memory_too(model):
+    model.submit(request(memory_mib=4000), walltime_s=1000)
+    model.submit(request(memory_mib=7000), walltime_s=1000)
+    jobs = [model.submit(request(memory_mib=mib), walltime_s=5000) for mib in (2000, 1000)]
+    assert [model.state(job) for job in jobs] == ["pending", "running"]
+
+
+def test_a_wide_job_keeps_its_reservation_against_a_lighter_users_stream(model):
+    first = model.submit(request(cores=6), walltime_s=1000)
+    wide = model.submit(request(cores=8), walltime_s=1000)
+    stream = model.submit(caller=BOB, array=array(1, 100), walltime_s=5000)
+    assert model.running(stream) == []
+    model.finish(first)
+    assert model.state(wide) == "running"
+
+
+def test_a_head_whose_node_is_down_blocks_nobody(model):
+    model.connect("big", hardware(cores=64))
+    model.restart()
+    model.connect("n")
+    stuck = model.submit(request(cores=64))
+    assert model.state(model.submit()) == "running"
+    assert "big is unreachable" in why(model, stuck)
+
+
+def test_why_names_the_resource_the_jobs_in_the_way_and_the_start(model):
+    for walltime_s in (600, 7300, 90_000):
+        model.submit(request(cores=2), walltime_s=walltime_s)
+    text = why(model, model.submit(request(cores=6)))
+    for part in ("waiting for cores", "2 jobs (1, 2)", "first in its queue", "start: in 2h01m"):
+        assert part in text
+
+
+def test_why_says_when_a_free_layout_would_start_sooner(model):
+    model.connect("m", hardware(cores=8))
+    for host in "nm":
+        model.submit(request(cores=2, host=host), walltime_s=3600)
+    whole = model.submit(request(ranks=8, cores=8, memory_mib=8, own_node=True), walltime_s=60)
+    assert "free rank layout (--ranks 8 alone) it could start now" in why(model, whole)
+
+
+def share_out(model, callers, **fields):
+    """Everyone queues plenty behind one job. Returns how many cores each then gets."""
+    blocker = model.submit(request(cores=8), CAT)
+    arrays = [model.submit(caller=caller, array=array(1, 50), **fields) for caller in callers]
+    model.finish(blocker)
+    return [len(model.running(job)) for job in arrays]
+
+
+def test_equal_users_share_evenly_whoever_came_first(model):
+    assert share_out(model, [ADA, BOB]) == [4, 4]
+
+
+@pytest.mark.parametrize(("idle_days", "expected"), [(0, [1, 7]), (200, [4, 4])])
+def test_past_use_counts_survives_a_restart_and_fades(model, idle_days, expected):
+    job = model.submit(request(cores=8))
+    model.wait(86_400)
+    model.finish(job)
+    model.wait(1 + idle_days * 86_400)
+    model.use()
+    assert share_out(model, [ADA, BOB]) == expected
+
+
+def test_use_is_measured_by_the_dominant_resource(model):
+    for caller, asks in ((ADA, request(memory_mib=8000)), (BOB, request(cores=4))):
+        job = model.submit(asks, caller)
+        model.wait(86_400)
+        model.finish(job)
+    assert share_out(model, [ADA, BOB]) == [1, 7]
+
+
+def test_accounts_share_by_weight(model):
+    model.use(accounts={"big": Account(("ada",), 3), "small": Account(("bob",))})
+    assert share_out(model, [ADA, BOB]) == [6, 2]
+    with pytest.raises(BadInputError, match="not in account 'big'; yours: small"):
+        model.submit(caller=BOB, account="big")
+
+
+def test_a_queue_gives_defaults_and_refuses_what_it_could_never_run(model):
+    rules = QueueRules(priority=5, walltime_s=60, max_walltime_s=3600, max_cores=4, no_freeze=True)
+    model.use(queues={"short": rules})
+    spec = model.job(model.submit(queue="short")).spec
+    assert (spec.priority, spec.walltime_s, spec.no_freeze) == (5, 60, True)
+    with pytest.raises(BadInputError, match="1h00m at most"):
+        model.submit(queue="short", walltime_s=3601)
+    with pytest.raises(BadInputError, match="allows a user 4"):
+        model.submit(request(cores=5), queue="short")
+
+
+def test_a_user_at_a_queues_limit_waits_and_holds_up_nobody(model):
+    model.use(queues={"default": QueueRules(max_cores=3)})
+    jobs = [model.submit(caller=caller, array=array(1, 9)) for caller in (ADA, BOB)]
+    assert [len(model.running(job)) for job in jobs] == [3, 3]
+    assert "3 cores at a time" in why(model, jobs[0])
+    model.finish(jobs[0], 1)
+    assert model.running(jobs[0]) == [2, 3, 4]
+
+
+def test_a_higher_priority_requeues_only_the_preemptible_jobs_that_it_needs(model):
+    firm = model.submit(request(cores=2))
+    old, young = (model.submit(request(cores=3), preemptible=True) for _ in range(2))
+    equal = model.submit(request(cores=3))
+    assert model.task(young).verdict is None
+    urgent = model.submit(request(cores=3), ADMIN, priority=10)
+    model.submit()
+    assert [model.task(job).verdict for job in (firm, old, young)] == [None, None, "pending"]
+    model.finish(young, cause="stopped")
+    assert [model.state(job) for job in (urgent, young, equal)] == ["running", "pending", "pending"]
+
+
+def test_nobody_is_preempted_in_vain(model):
+    model.submit(request(cores=2))
+    victim = model.submit(request(cores=6), preemptible=True)
+    model.submit(request(cores=7), ADMIN, priority=10)
+    assert model.task(victim).verdict is None

@@ -1,0 +1,122 @@
+"""Seeded properties of whole schedules."""
+
+import math
+import random
+from collections import defaultdict
+from itertools import pairwise
+
+import pytest
+
+from cosched.core.policy import Policy
+from cosched.simulate import engine
+from cosched.simulate.trace import Trace, TraceJob
+from support import reference
+from support.model import hardware, request
+
+
+def starts(outcome):
+    first = {}
+    for stretch in outcome.stretches:
+        first[stretch.job] = min(stretch.start_s, first.get(stretch.job, stretch.start_s))
+    return first
+
+
+@pytest.mark.parametrize("gpus_first", [False, True])
+@pytest.mark.parametrize("seed", range(40))
+def test_the_core_starts_every_job_when_the_reference_does(seed, gpus_first):
+    rng = random.Random(seed)
+    jobs = []
+    for _ in range(60):
+        runtime = rng.randint(1, 40)
+        needs = rng.choice([1, 1, 2, 4, 7, 16]), rng.choice([1, 10, 60]), rng.choice([0, 0, 1, 3])
+        walltime = runtime + rng.choice([0, 5, 60])
+        jobs.append(
+            dict(needs=needs, submit=rng.randint(0, 300), runtime=runtime, walltime=walltime)
+        )
+    jobs.sort(key=lambda job: job["submit"])
+    trace = Trace({"n": hardware(16, 4, 100)}, [])
+    for number, job in enumerate(jobs):
+        asks = request(**dict(zip(("cores", "memory_mib", "gpus"), job["needs"], strict=True)))
+        times = job["submit"], job["runtime"], job["walltime"]
+        trace.jobs.append(TraceJob(str(number), "ada", *times, asks))
+    policy = Policy(ready="none", lend=False, half_life_s=None, gpus_first=gpus_first)
+    found = starts(engine.Simulation(trace, policy).run(lambda _: None))
+    expected = reference.start_times(jobs, (16, 100, 4), gpus_first)
+    assert [found[str(number)] for number in range(len(jobs))] == expected
+
+
+def mixed_trace(seed, gpus=True):
+    rng = random.Random(seed)
+    shapes = [(8, 2), (8, 2), (12, 4), (16, 0)]
+    trace = Trace({f"n{i}": hardware(*shape, 64) for i, shape in enumerate(shapes)}, [])
+    for number, submit_s in enumerate(sorted(rng.randint(0, 40_000) for _ in range(200))):
+        asks = rng.choice(
+            [
+                request(cores=rng.randint(1, 8), memory_mib=rng.choice([1, 4, 30])),
+                request(count=rng.randint(2, 20)),
+                request(count=rng.randint(1, 2), cores=8, own_node=True),
+                request(count=rng.randint(1, 4), cores=rng.randint(1, 3), gpus=int(gpus)),
+                request(gpus=int(gpus), gpu_milli=rng.choice([250, 600]), memory_mib=8),
+            ]
+        )
+        runtime_s = rng.randint(10, 3000)
+        walltime_s = runtime_s + rng.choice([0, 500, 9000])
+        user, no_freeze = rng.choice("abc"), rng.random() < 0.2
+        trace.jobs.append(
+            TraceJob(str(number), user, submit_s, runtime_s, walltime_s, asks, no_freeze)
+        )
+    return trace
+
+
+@pytest.mark.parametrize("policy", engine.POLICIES)
+@pytest.mark.parametrize("seed", range(10))
+def test_every_job_runs_whole_for_its_runtime_and_no_node_is_overfull(seed, policy):
+    trace = mixed_trace(seed)
+    outcome = engine.run(trace, policy)
+    by_job, changes = defaultdict(list), defaultdict(lambda: [0, 0, 0])
+    for s in outcome.stretches:
+        by_job[s.job].append(s)
+        for time_s, sign in ((s.start_s, 1), (s.end_s, -1)):
+            for i, amount in enumerate((s.cores, round(s.gpus * 1000), s.memory_mib)):
+                changes[s.node, time_s][i] += sign * amount
+    used = defaultdict(lambda: [0, 0, 0])
+    for (node, _), change in sorted(changes.items()):
+        used[node] = [a + b for a, b in zip(used[node], change, strict=True)]
+        whole = trace.nodes[node]
+        limits = len(whole.cores), 1000 * len(whole.gpus), whole.memory_mib
+        assert all(amount <= limit for amount, limit in zip(used[node], limits, strict=True))
+    for job in trace.jobs:
+        stretches = by_job[job.id]
+        spans = sorted({(s.start_s, s.end_s, s.cores > 0) for s in stretches})
+        assert spans[0][0] >= job.submit_s
+        assert all(before[1] == after[0] for before, after in pairwise(spans))
+        assert sum(end - start for start, end, ran in spans if ran) == job.runtime_s
+        if not all(ran for *_, ran in spans):
+            assert (policy, job.no_freeze, job.request.gpus) == ("cosched", False, 0)
+            assert len({s.node for s in stretches}) == 1
+    assert engine.run(trace, policy) == outcome
+
+
+@pytest.mark.parametrize("policy", ["cosched", "easy"])
+@pytest.mark.parametrize("seed", range(15))
+def test_backfill_never_delays_a_reservation(seed, policy):
+    """Without GPU jobs under `cosched`, since those are not backfill and may go first."""
+    promises = {}
+
+    class Watched(engine.Simulation):
+        def settle(self, now):
+            super().settle(now)
+            for head in filter(None, self.cluster.queue.heads):
+                name = str(head.job.number - 1)
+                if head.promised_at < promises.get(name, math.inf):
+                    promises[name] = head.promised_at
+
+    trace = mixed_trace(seed, gpus=policy == "easy")
+    found = starts(Watched(trace, engine.policy_for(trace, policy)).run(lambda _: None))
+    assert len(promises) > 20
+    assert not {job: (at, found[job]) for job, at in promises.items() if found[job] > at}
+
+
+def test_packing_skips_what_does_not_fit():
+    asks = [request(gpus=1, gpu_milli=600), request(gpus=3), request(gpus=2), request(gpus=1)]
+    assert engine.pack({"n": hardware(8, 2)}, asks) == 80
