@@ -1,6 +1,6 @@
 """Which node and device a chunk should take, so that the GPUs left over stay usable.
 
-A node's free GPU is worth the sum of two amounts, and a chunk costs the worth that it takes away:
+A node's free GPU is worth a weighted sum of two amounts; a chunk costs the worth it takes away:
 
 - *usable*: the free GPU on devices with room for a request, or none if the request does not fit
   the node, averaged over recent requests. This is FGD's measure (Weng et al., ATC 2023).
@@ -23,6 +23,8 @@ from cosched.core.request import WHOLE_GPU, Group
 # Both count requests for GPUs, so that a flood of CPU jobs does not erase what GPU jobs need.
 HALF_LIFE = 2048
 REFRESH_EVERY = 512
+# Fed GPU comes second: at equal weight, CPU jobs spread onto the idle nodes that wide jobs need.
+FED_WEIGHT = 0.25
 MAX_SHAPES = 128
 MAX_CACHED = 100_000
 _FORGOTTEN = 0.1
@@ -122,7 +124,7 @@ class _Worth:
             known = self._usable[gpus] = _free(gpus), usable
         free, usable = known
         fed = min(free, cores * self._milli_per_core, memory_mib * self._milli_per_mib)
-        return fed + sum(map(mul, fitting, usable))
+        return FED_WEIGHT * fed + sum(map(mul, fitting, usable))
 
 
 class Mix:
