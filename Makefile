@@ -1,7 +1,7 @@
 # Each target installs what it needs, into this folder. None needs root.
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu test-vm lint clean
+.PHONY: demo test test-gpu test-vm lint bench-stranding clean
 
 demo: .venv/.demo
 	$(BIN)/cosched demo
@@ -21,6 +21,9 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench-stranding: .venv/.bench
+	$(BIN)/python benchmarks/stranding/run.py $(ARGS)
 
 clean:
 	rm -rf .venv .venv-openmpi build dist

@@ -32,7 +32,7 @@ def cheapest(cluster: Cluster, able: list[Tenant], cores: int) -> tuple[float, l
     turn_s = _TURN * cluster.policy.max_frozen_s
 
     def harm(tenant: Tenant) -> float:
-        return (2 + len(tenant.share.cores)) * (1 + tenant.task.frozen_s / turn_s)
+        return (2 + len(tenant.share.cores)) ** 2 * (1 + tenant.task.frozen_s / turn_s)
 
     if cores <= 0:
         return 0, []

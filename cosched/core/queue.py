@@ -44,6 +44,8 @@ class Shape:
         self.can_evict = policy.lend and job.spec.preemptible and not job.wants_gpus
         self.lanes: dict[Lane, dict[float, list[_Entry]]] = {}
         self.jobs = 0
+        # While it sleeps, a job with a longer walltime than this is known not to fit.
+        self.longest_s = math.inf
 
 
 @dataclass(slots=True)
@@ -88,7 +90,9 @@ class Queue:
                 self.depose(head)
             return
         shape = self._interned.setdefault(_key(job), self.shape_of(job))
-        self.shapes[shape.goes_first][shape] = self.awake[shape.goes_first][shape] = None
+        self.shapes[shape.goes_first][shape] = None
+        if (job.spec.walltime_s or math.inf) <= shape.longest_s:
+            self.awake[shape.goes_first][shape] = None
         if head and job.spec.priority > head.job.spec.priority:
             self.depose(head)
         if job.number not in self._members:

@@ -21,6 +21,7 @@ STARTS_PER_PASS = 1000
 # How long a CPU head lets GPU jobs overtake it, unless it needs whole nodes.
 PATIENCE_S = 3600
 _REPLAN_S = 300
+_SLACK = 1 / 8
 _FOREVER_S = 1e12
 
 
@@ -42,8 +43,12 @@ def schedule(cluster: Cluster, now: float) -> None:
 
 def _follow_demand(cluster: Cluster, now: float) -> None:
     targets = cluster.reserve.targets(cluster.queue.gpus_asked(), now)
-    if any(targets.get(model, 0) < count for model, count in cluster.ready_targets.items()):
-        cluster.queue.wake()
+    for model, count in cluster.ready_targets.items():
+        # A small fall waits until the CPU jobs are being tried anyway.
+        if count * (1 - _SLACK) < targets.get(model, 0) < count and not cluster.queue.awake[False]:
+            targets[model] = count
+        elif targets.get(model, 0) < count:
+            cluster.queue.wake()
     cluster.ready_targets = targets
 
 
@@ -64,8 +69,11 @@ class _Pass:
         if not awake:
             return
         hopeless: set[Shape] = set()
+        longest_s: dict[Shape, float] = {}
+        head = None
         while self._starts_left and (head := self._start_in_order(first, hopeless)):
             options = [shape for shape in awake if self._views.might_fit(shape)]
+            longest_s = dict.fromkeys(awake, 0.0) | dict.fromkeys(options, math.inf)
             if not options and not self._may_force(head):
                 break
             if self._plan(first) is None:
@@ -74,9 +82,11 @@ class _Pass:
                 self._queue.depose(head)
                 self._plans.pop(first)
             elif not self._force(head):
-                self._backfill(first, options)
+                self._backfill(first, options, longest_s)
                 break
         if self._starts_left:
+            for shape in awake:
+                shape.longest_s = longest_s.get(shape, math.inf) if head else math.inf
             awake.clear()
 
     def _start_in_order(self, first: bool, hopeless: set[Shape]) -> Head | None:
@@ -118,9 +128,8 @@ class _Pass:
             self.forget_plans()
         return False
 
-    def _backfill(self, first: bool, shapes: list[Shape]) -> None:
+    def _backfill(self, first: bool, shapes: list[Shape], longest_s: dict[Shape, float]) -> None:
         """A failed job rules out its shape's jobs that outlast the same reservations."""
-        longest_s = dict.fromkeys(shapes, math.inf)
         tops: dict[Shape, tuple[Rank, Job]] = {}
         stale = shapes
         while self._starts_left:
@@ -160,8 +169,9 @@ class _Pass:
         starting.start(cluster, job, parts, outlasted, self._now)
         self._queue.tidy(shape, job)
         self._starts_left -= 1
-        if first:
+        if first and (overtaken := self._queue.heads[False]) and not overtaken.binds:
             # It may have put off the CPU head, which leaves more time to backfill in.
+            overtaken.promised_at = math.inf
             self._queue.wake(first=False)
         self._views = Views(cluster)
         # Backfill keeps the plans that it has respected, so that it cannot creep past them.

@@ -8,12 +8,13 @@ from cosched.core.backfill import Reservation
 from cosched.core.binding import choose_gpus, make_share
 from cosched.core.cluster import Cluster
 from cosched.core.job import Job, Task
-from cosched.core.placement import Candidates, Part, in_order, place
+from cosched.core.placement import Part, in_order, place
 from cosched.core.queue import Shape
-from cosched.core.request import Group
+from cosched.core.request import Group, Request
 from cosched.core.room import Room
 from cosched.core.views import View, Views
 
+_FEW_ROOMS = 64
 # In choosing whom to freeze, the likely wait to thaw counts between these bounds.
 _LEAST_DELAY_S, _MOST_DELAY_S = 600, 86_400
 
@@ -35,15 +36,15 @@ def find_room(
     if shape.cores <= cluster.free.cores:
         if shape.can_freeze:
             view = _narrowed(views.of(shape, frozen_if_need_be=True, reserve=reserve), outlasted)
-            parts = place(request, _through(cluster, view), one_node=True)
+            parts = _place(cluster, request, view, one_node=True)
             if parts or request.groups[0].count == 1:
                 return parts
         if shape.gpu_milli and cluster.frozen:
             view = _narrowed(views.of(shape, reserve=reserve, overtake=False), outlasted)
-            if parts := place(request, _through(cluster, view)):
+            if parts := _place(cluster, request, view):
                 return parts
         view = _narrowed(views.of(shape, reserve=reserve), outlasted)
-        if parts := place(request, _through(cluster, view)):
+        if parts := _place(cluster, request, view):
             return parts
     if shape.gpu_milli and cluster.policy.lend:
         return _by_reclaiming(
@@ -89,11 +90,23 @@ def _narrowed(view: View, reservations: Sequence[Reservation]) -> View:
     return narrowed if reservations else view
 
 
-def _through(cluster: Cluster, view: View) -> Candidates:
-    def candidates(group: Group, tightest_first: bool) -> Iterable[Room]:
-        return map(view, cluster.free.candidates(group, tightest_first))
+def _place(
+    cluster: Cluster, request: Request, view: View, *, one_node: bool = False
+) -> list[Part] | None:
+    free = cluster.free
+    first = request.groups[0]
+    if len(free.with_cores) <= _FEW_ROOMS:
+        # On a busy cluster most tries fail, and counting finds that out sooner than ranking does.
+        smallest = first.cores * (first.count if one_node else 1)
+        rooms = (room for room in free.with_cores.values() if room.cores >= smallest)
+        chunks = [view(room).capacity(first) for room in rooms]
+        if (max(chunks, default=0) if one_node else sum(chunks)) < first.count:
+            return None
 
-    return candidates
+    def candidates(group: Group, tightest_first: bool) -> Iterable[Room]:
+        return map(view, free.candidates(group, tightest_first))
+
+    return place(request, candidates, one_node=one_node)
 
 
 def _by_reclaiming(
@@ -129,7 +142,7 @@ def _by_reclaiming(
 def _steps(
     cluster: Cluster, shape: Shape, seen: Room, most: Room, now: float
 ) -> Iterator[tuple[float, str, int]]:
-    """For each further chunk that a node could hold: the harm for each, and the cores for all."""
+    """For each further chunk that a node could hold: the harm and the cores, of all up to it."""
     node = cluster.nodes[seen.node]
     able = lending.borrowers(node)
     for group in shape.request.groups:
@@ -139,4 +152,4 @@ def _steps(
             missing = cores - node.room.cores + node.room.overdue_cores
             if found := lending.cheapest(cluster, able, missing):
                 delay_s = min(_MOST_DELAY_S, lending.thaw_delay_s(node, missing, now))
-                yield found[0] * (_LEAST_DELAY_S + delay_s) / (chunks - held), seen.node, cores
+                yield found[0] * (_LEAST_DELAY_S + delay_s), seen.node, cores

@@ -75,7 +75,10 @@ class Views:
 
         `overtake` lets a GPU job have free cores that frozen jobs wait for, unless they are overdue.
         """
-        ready = self.ready if reserve and self._honours_reserve(shape) else {}
+        honours = reserve and self._honours_reserve(shape)
+        ready = self.ready if honours else {}
+        # Also those that a room in a reservation's future has free.
+        every_gpu = honours and self._cluster.policy.ready == "all"
         own_gpus = math.ceil(shape.gpu_milli / WHOLE_GPU)
         overtakes = overtake and own_gpus > 0
 
@@ -84,7 +87,9 @@ class Views:
                 return room.offering(0, 0)
             cores = room.cores - (room.overdue_cores if overtakes else room.owed_cores)
             memory_mib = room.memory_mib
-            if (others := ready.get(room.node, 0) - own_gpus) > 0:
+            if (
+                others := (room.free_gpus if every_gpu else ready.get(room.node, 0)) - own_gpus
+            ) > 0:
                 kept_cores, kept_mib = self.idle_reserve(room, others)
                 # The reserve of the GPUs that it takes is its own, even if the others' is short.
                 own_cores, own_mib = self._cluster.reserve.for_one_gpu(room)
