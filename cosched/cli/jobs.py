@@ -128,7 +128,8 @@ def _particulars(job: JobView) -> Iterator[str]:
     if job.frozen_s:
         yield f"Of that, it was frozen for {format_duration(job.frozen_s)}."
     for at, seconds in job.freezes:
-        yield f"  From {time.strftime('%F %T', time.localtime(at))}, for {format_duration(seconds)}."
+        clock = time.strftime("%F %T", time.localtime(at))
+        yield f"  From {clock}, for {format_duration(seconds)}."
     if job.stranded_gpu_hours >= 0.01:
         yield f"It left GPUs with no core or memory for {job.stranded_gpu_hours:.2f} GPU-hours."
     for share in job.allocation:

@@ -73,7 +73,7 @@ class Views:
     ) -> View:
         """`frozen_if_need_be` is for a job that will be freezable, and so borrows kept cores.
 
-        `overtake` lets a GPU job have free cores that frozen jobs wait for, unless they are overdue.
+        `overtake` lets a GPU job have free cores that frozen jobs wait for, if none is overdue.
         """
         honours = reserve and self._honours_reserve(shape)
         ready = self.ready if honours else {}

@@ -5,6 +5,7 @@ import pytest
 from cosched.cli.jobs import job_table
 from cosched.cli.outcome import outcome
 from cosched.core.job import State
+from cosched.core.request import Request
 from cosched.net.views import JobView
 
 
@@ -12,6 +13,7 @@ def view(state, reason, name="fit", **fields):
     unset = dict.fromkeys(("memory_mib", "walltime_s", "queue", "account"))
     amounts = {"ranks": 1, "cores": 1, "gpus": 0, "priority": 0, "submitted_at": 0}
     fields |= unset | amounts
+    fields |= {"request": Request(), "no_freeze": False}
     return JobView(id="3", name=name, user="ada", state=State(state), reason=reason, **fields)
 
 

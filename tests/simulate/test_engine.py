@@ -31,7 +31,12 @@ def test_the_core_starts_every_job_when_the_reference_does(seed, gpus_first):
         needs = rng.choice([1, 1, 2, 4, 7, 16]), rng.choice([1, 10, 60]), rng.choice([0, 0, 1, 3])
         walltime = runtime + rng.choice([0, 5, 60])
         jobs.append(
-            dict(needs=needs, submit=rng.randint(0, 300), runtime=runtime, walltime=walltime)
+            {
+                "needs": needs,
+                "submit": rng.randint(0, 300),
+                "runtime": runtime,
+                "walltime": walltime,
+            }
         )
     jobs.sort(key=lambda job: job["submit"])
     trace = Trace({"n": hardware(16, 4, 100)}, [])
