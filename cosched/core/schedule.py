@@ -79,7 +79,8 @@ class _Pass:
             if self._plan(first) is None:
                 # Its nodes are out of service. It must not block the jobs whose nodes are not.
                 hopeless.add(head.shape)
-                self._queue.depose(head)
+                self._queue.heads[first] = None
+                self._queue.wake(first=first)
                 self._plans.pop(first)
             elif not self._force(head):
                 self._backfill(first, options, longest_s)

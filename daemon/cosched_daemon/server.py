@@ -33,6 +33,9 @@ from cosched_daemon.waiters import Waiters
 
 log = logging.getLogger(__name__)
 
+_Question = calls.Query | calls.Wait | calls.RunStep
+_BUG = "the daemon has hit a bug, which its log describes"
+
 
 class _Incoming(NamedTuple):
     asker: Asker
@@ -61,38 +64,50 @@ class Server:
         """True if scheduling has more to do."""
         now = time.time()
         changes = Changes(self._cluster, self._store, self._settings)
-        changed: list[tuple[Asker, Reply]] = []
-        questions = []
-        for asker, user, via, data in self._receive(now):
-            try:
-                caller = self._identify(user, via)
-                call = calls.decode_call(data)
-                if isinstance(call, calls.Change):
-                    changed.append((asker, Reply.of(changes.apply(call, caller, now))))
-                else:
-                    questions.append((asker, caller, call))
-            except CoschedError as error:
-                self._fail(asker, user, error)
-        schedule(self._cluster, now)
+        incoming = [_Incoming(c, c.user, None, data) for c, data in self._local.receive()]
+        # Replies by position in `incoming`, to send after the commit.
+        replies: dict[int, Reply] = {}
+        questions: dict[int, tuple[Caller, _Question]] = {}
         try:
-            effects: Effects | None = self._commit(changes)
-        except StoreError as error:
-            self._router.complain(str(error))
-            failure = Reply.failure(StoreError(f"{error}; nothing was changed"))
-            changed = [(asker, failure) for asker, _ in changed]
-            self._load()
-            effects = None
-        if effects:
+            self._hear_peers(incoming, now)
+            for position, (_, user, via, data) in enumerate(incoming):
+                try:
+                    caller, call = self._identify(user, via), calls.decode_call(data)
+                    if isinstance(call, calls.Change):
+                        replies[position] = Reply.of(changes.apply(call, caller, now))
+                    else:
+                        questions[position] = caller, call
+                except CoschedError as error:
+                    replies[position] = self._failure(user, error)
+            schedule(self._cluster, now)
+            effects = self._commit(changes)
+        except Exception as error:
+            failure = self._abandon_turn(error)
+            replies = dict.fromkeys(set(range(len(incoming))) - questions.keys(), failure)
+            restless = False
+        else:
             self._sessions.deliver(effects.orders)
             self._waiters.jobs_changed(self._cluster, effects.jobs)
-        for asker, reply in changed:
-            asker.reply(reply)
-        for asker, caller, question in questions:
+            restless = self._cluster.queue.restless
+        for position, reply in replies.items():
+            incoming[position].asker.reply(reply)
+        for position, (caller, question) in questions.items():
+            asker = incoming[position].asker
             try:
                 self._answer(asker, caller, question, now)
-            except CoschedError as error:
-                self._fail(asker, caller.user, error)
-        return effects is not None and self._cluster.queue.restless
+            except Exception as error:
+                asker.reply(self._failure(caller.user, error))
+        return restless
+
+    def _abandon_turn(self, error: Exception) -> Reply:
+        """Also after a bug, so that one request which trips it cannot stop the whole cluster."""
+        if isinstance(error, StoreError):
+            self._router.complain(str(error))
+        else:
+            log.error("a turn failed, and was undone", exc_info=error)
+        self._load()
+        cause = str(error) if isinstance(error, StoreError) else _BUG
+        return Reply.failure(CoschedError(f"{cause}; nothing was changed"))
 
     def _load(self) -> None:
         settings, store = self._settings, self._store
@@ -110,9 +125,8 @@ class Server:
                 log.info("job %s: %s %s", task.attempt, state, nodes)
         return effects
 
-    def _receive(self, now: float) -> list[_Incoming]:
-        """Agents' messages are handled at once. Commands' calls are returned."""
-        incoming = [_Incoming(c, c.user, None, data) for c, data in self._local.receive()]
+    def _hear_peers(self, incoming: list[_Incoming], now: float) -> None:
+        """Agents' messages are handled at once. Relayed calls are added to `incoming`."""
         self._sessions.connections_closed(self._router.closed_connections())
         for sender, message in self._router.receive():
             if isinstance(message, link.Relay):
@@ -120,7 +134,6 @@ class Server:
                 incoming.append(_Incoming(asker, message.user, sender.peer, message.call))
             else:
                 self._sessions.receive(sender, message, now)
-        return incoming
 
     def _identify(self, user: User, via: Peer | None) -> Caller:
         if via is None:
@@ -131,7 +144,7 @@ class Server:
         self,
         asker: Asker,
         caller: Caller,
-        call: calls.Query | calls.Wait | calls.RunStep,
+        call: _Question,
         now: float,
     ) -> None:
         views = JobViews(self._cluster, self._store, self._sessions, caller, now)
@@ -155,7 +168,10 @@ class Server:
             case calls.RunStep():
                 self._sessions.run_step(asker, caller, call)
 
-    def _fail(self, asker: Asker, user: User, error: CoschedError) -> None:
+    def _failure(self, user: User, error: Exception) -> Reply:
         if isinstance(error, DeniedError):
             self._router.complain(f"refused {user.name!r} (uid {user.uid}): {error}")
-        asker.reply(Reply.failure(error))
+        elif not isinstance(error, CoschedError):
+            log.error("a call from %r failed", user.name, exc_info=error)
+            return Reply.failure(CoschedError(_BUG))
+        return Reply.failure(error)

@@ -58,6 +58,17 @@ def test_a_head_whose_node_is_down_blocks_nobody(model):
     assert "big is unreachable" in why(model, stuck)
 
 
+def test_heads_of_both_queues_whose_nodes_are_down_let_the_daemon_rest(model):
+    model.connect("big", hardware(cores=64, gpus=1))
+    model.connect("n", hardware(cores=8, gpus=1, model="T4"))
+    model.restart()
+    model.connect("n")
+    model.submit(request(host="big"))
+    model.submit(request(host="big", gpus=1))
+    model.settle()
+    assert not model.cluster.queue.restless
+
+
 def test_why_names_the_resource_the_jobs_in_the_way_and_the_start(model):
     for walltime_s in (600, 7300, 90_000):
         model.submit(request(cores=2), walltime_s=walltime_s)

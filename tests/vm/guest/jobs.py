@@ -68,13 +68,13 @@ class Job:
         self.tell("{ head -c 256M /dev/zero; sleep infinity; } | tail")
         return self.ending()
 
+    def state(self) -> str:
+        [view] = json.loads(run(f"cosched jobs --json {self.id}", self._user))
+        return str(view["state"])
+
     def ending(self) -> str:
         """Waits for its final state."""
-
-        def final() -> str | None:
-            [view] = json.loads(run(f"cosched jobs --json {self.id}", self._user))
-            return None if view["state"] in ("pending", "running") else str(view["state"])
-
         with suppress(ValueError):
             Job._live.remove(self)
-        return until(final)
+        until(lambda: self.state() not in ("pending", "running", "frozen"))
+        return self.state()

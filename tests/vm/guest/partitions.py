@@ -1,9 +1,10 @@
 """What the kernel holds a job to."""
 
+import os
 from pathlib import Path
 
 from jobs import Job
-from shell import CGROUP_VERSION, ENFORCED, expect, expect_in, node, run, show
+from shell import CGROUP_VERSION, ENFORCED, expect, expect_in, node, run, show, until
 
 
 def check_cosched_check_passes_and_status_shows_full_enforcement() -> None:
@@ -62,3 +63,22 @@ def check_a_job_opens_only_its_own_standin_gpu() -> None:
     ):
         job = Job(options)
         expect([job.is_denied(f"/dev/nvidia{minor}") for minor in (0, 1)], denied)
+
+
+def check_a_borrower_is_frozen_and_thaws_elsewhere_with_its_pins_remapped() -> None:
+    borrower, neighbour = Job("--cores 2"), Job("--cores 6")
+    old = borrower.reachable_cpus()
+    pinned = [
+        int(borrower.ask(f"taskset -c {cpu} sleep infinity >&- 2>&- & echo $!")) for cpu in old
+    ]
+    until(lambda: {cpu for pid in pinned for cpu in os.sched_getaffinity(pid)} == old)
+    until(lambda: all(len(os.sched_getaffinity(pid)) == 1 for pid in pinned))
+    gpu_job = Job("--gpus 1 --cores 2")
+    expect((gpu_job.reachable_cpus(), borrower.state()), (old, "frozen"))
+    if CGROUP_VERSION == 2:
+        group = Path(f"/proc/{pinned[0]}/cgroup").read_text().strip().removeprefix("0::")
+        expect_in("frozen 1", Path(f"/sys/fs/cgroup{group}/cgroup.events").read_text())
+    expect(neighbour.finish(), "completed")
+    new = borrower.reachable_cpus()
+    expect((len(new), new & old), (2, set()))
+    expect(sorted(cpu for pid in pinned for cpu in os.sched_getaffinity(pid)), sorted(new))
