@@ -132,7 +132,7 @@ def _particulars(job: JobView) -> Iterator[str]:
         yield f"  From {clock}, for {format_duration(seconds)}."
     if job.stranded_gpu_hours >= 0.01:
         yield f"It left GPUs with no core or memory for {job.stranded_gpu_hours:.2f} GPU-hours."
-    for share in job.allocation:
+    for share in () if job.state is State.FROZEN else job.allocation:
         gpus = sum(share.gpu_milli.values()) / 1000
         cores = f"core{'s' * (len(share.cores) > 1)} {format_cpu_list(share.cores)}"
         parts = [cores, format_size(share.memory_mib), *([plural(gpus, "GPU")] if gpus else [])]

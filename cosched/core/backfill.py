@@ -12,8 +12,8 @@ from operator import itemgetter
 
 from cosched.core.cluster import Cluster
 from cosched.core.node import Tenant
-from cosched.core.placement import Part, in_order, place, without
-from cosched.core.queue import Shape
+from cosched.core.placement import Part, by_size, in_order, place, without
+from cosched.core.queue import Head, Shape
 from cosched.core.room import Room
 from cosched.core.views import View, Views
 
@@ -44,20 +44,24 @@ class Reservation:
 
 
 def reserve(
-    cluster: Cluster, views: Views, shape: Shape, now: float, promised_at: float = math.inf
+    cluster: Cluster, views: Views, shape: Shape, now: float, head: Head | None = None
 ) -> Reservation | None:
     """None if the job does not fit the nodes that are up, even when they are empty.
 
-    It takes cores that are kept for GPUs if it has no other way to start at all, or by the time
-    that it was promised: the reserve moves between nodes, and may have moved onto the job's.
+    It takes cores that are kept for GPUs if it has no other way to start at all. A head also does
+    to keep its promised time, or the room that it has preempted for: the reserve moves between
+    nodes, and may have moved onto the job's.
     """
 
     def planned(honour_reserve: bool) -> Reservation | None:
         view = future_view(views, shape, honour_reserve)
-        if found := plan(cluster, view, shape, by_walltime(cluster)):
-            found.at, found.takes_reserve = max(now, found.at), not honour_reserve
+        if found := plan(cluster, view, shape, by_walltime(cluster), now):
+            found.takes_reserve = not honour_reserve
         return found
 
+    if head and head.has_preempted:
+        return planned(False)
+    promised_at = head.promised_at if head else math.inf
     polite = planned(True)
     if polite and (polite.at <= promised_at or promised_at < now):
         return polite
@@ -79,7 +83,11 @@ def future_view(views: Views, shape: Shape, honour_reserve: bool) -> View:
 
 
 def plan(
-    cluster: Cluster, view: View, shape: Shape, departures: Iterable[tuple[float, Iterable[Tenant]]]
+    cluster: Cluster,
+    view: View,
+    shape: Shape,
+    departures: Iterable[tuple[float, Iterable[Tenant]]],
+    now: float,
 ) -> Reservation | None:
     """Lets tenants leave, a batch at a time, until the job fits."""
     free = cluster.free
@@ -92,7 +100,7 @@ def plan(
     total = sum(capacity.values())
     future: dict[str, Room] = {}
     gone: list[Tenant] = []
-    at = -math.inf
+    at = now
     batches = iter(departures)
     while True:
         if total >= first.count and (parts := _place_late(cluster, shape, seen)):
@@ -104,7 +112,9 @@ def plan(
                     if shape.alone
                     else without(room, part, free.rooms[part.node])
                 )
-            return Reservation(at, parts, spare, [t for t in gone if t.share.node in spare])
+            return Reservation(
+                max(now, at), parts, spare, [t for t in gone if t.share.node in spare]
+            )
         if (batch := next(batches, None)) is None:
             return None
         at, tenants = batch
@@ -123,6 +133,8 @@ def plan(
 
 def _place_late(cluster: Cluster, shape: Shape, seen: dict[str, Room]) -> list[Part] | None:
     """On what is busy now, where it can be, so that what is free now stays free to use."""
+    if len(shape.request.groups) > 1:
+        return place(shape.request, by_size(seen.values()))
     rooms = cluster.free.rooms
 
     def free_now(room: Room) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from cosched.core.attempt import Share
 from cosched.core.fragmentation import Mix
 from cosched.core.hardware import Device, Gpu
 from cosched.core.node import Node
-from cosched.core.placement import Part
+from cosched.core.placement import Part, ease, gpus_taken
 from cosched.core.request import WHOLE_GPU, Group
 from cosched.core.room import Room
 
@@ -16,22 +16,25 @@ def choose_gpus(node: Node, room: Room, parts: Sequence[Part], mix: Mix) -> list
     """One entry for each GPU or share that the parts take from `room`, with its thousandths."""
     chosen: list[tuple[Gpu, int]] = []
     left = room.copy()
-    # In the order that placement counted them, so that a model goes to the part that names it.
-    for _, group, chunks in sorted(
-        parts, key=lambda p: (not p.group.gpu_model, -p.group.gpu_milli)
-    ):
-        for _ in range(chunks * group.gpus):
-            gpu = _best_gpu(
-                node, left, group, [g for g, _ in chosen], mix if len(parts) == 1 else None
-            )
-            left.add_gpus({gpu.uuid: group.gpu_milli}, -1)
-            chosen.append((gpu, group.gpu_milli))
+    if len(parts) > 1:
+        # Exactly as placement counted them, or one part might take what another needs.
+        by_uuid = {gpu.uuid: gpu for gpu in room.hardware.gpus}
+        for part in sorted(parts, key=lambda part: ease(part.group)):
+            taken = gpus_taken(left, part)
+            left.add_gpus(taken, -1)
+            chosen += [(by_uuid[uuid], milli) for uuid, milli in taken.items()]
+        return chosen
+    [(_, group, chunks)] = parts
+    for _ in range(chunks * group.gpus):
+        gpu = _best_gpu(node, left, group, [gpu for gpu, _ in chosen], mix)
+        left.add_gpus({gpu.uuid: group.gpu_milli}, -1)
+        chosen.append((gpu, group.gpu_milli))
     return chosen
 
 
-def _best_gpu(node: Node, room: Room, group: Group, chosen: list[Gpu], mix: Mix | None) -> Gpu:
+def _best_gpu(node: Node, room: Room, group: Group, chosen: list[Gpu], mix: Mix) -> Gpu:
     """A share goes where it fragments least. Among equals, take a device with cores nearby."""
-    advice = mix.cost(room.gap(), group) if mix and group.gpu_milli < WHOLE_GPU else None
+    advice = mix.cost(room.gap(), group) if group.gpu_milli < WHOLE_GPU else None
 
     def rank(gpu: Gpu) -> tuple[bool, int, bool, bool]:
         free_milli = room.gpu_milli[gpu.uuid]

@@ -5,6 +5,7 @@ A verb that raises has changed nothing.
 """
 
 import bisect
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -86,15 +87,16 @@ class Cluster:
         return sum(len(node.gpu_faults) for node in self.nodes.values())
 
     def admit(self, tenant: Tenant, now: float) -> None:
-        task, job = tenant.task, tenant.job
+        task, job, node = tenant.task, tenant.job, self.nodes[tenant.share.node]
         tenant.freezable = (
             self.policy.lend
             and job.may_freeze
             and len(task.shares) == 1
             and task.verdict is None
             and task.frozen_s < self.policy.max_frozen_s
+            and node.cores.issuperset(tenant.share.cores)
         )
-        self.nodes[tenant.share.node].tenants[task.attempt] = tenant
+        node.tenants[task.attempt] = tenant
         self._index_ending(tenant)
         if tenant.frozen:
             self.frozen[tenant] = None
@@ -132,6 +134,8 @@ class Cluster:
         node.recount()
         self._publish(node)
         self.queue.wake()
+        for head in filter(None, self.queue.heads):
+            head.planned_at = -math.inf
 
     def install(self, node: Node) -> None:
         """Call when a node is new or its hardware changes."""

@@ -42,7 +42,7 @@ def control(
                 lifecycle.stop(cluster, task, State.PENDING, reason, now)
         case "hold":
             if not mask & job.waiting:
-                raise CoschedError(f"job {target} is already running; cancel or requeue it")
+                raise CoschedError(f"job {target} has already started; cancel or requeue it")
             holder: Holder = "owner" if caller.user.uid == owner.uid else "administrator"
             _hold(cluster, job, target, holder)
             cluster.queue.offer(job)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from cosched.core.cluster import Cluster
 from cosched.core.job import Job, JobRecord, Task
 from cosched.core.limits import over_limit
 from cosched.core.placement import in_order, place
-from cosched.core.queue import Lane, Shape
+from cosched.core.queue import Head, Lane, Shape
 from cosched.core.request import Group, Request
 from cosched.core.shortage import never_fits, short_now
 from cosched.core.spec import JobId
@@ -31,6 +32,7 @@ class Explainer:
         self._cluster = cluster
         self._now = now
         self._views = Views(cluster)
+        self._room_beside: dict[tuple[Shape, tuple[int, ...]], bool] = {}
         self._by_shape: dict[tuple[Request, bool, bool], tuple[str, str] | None] = {}
 
     def waiting(self, job: Job, target: JobId) -> tuple[str, str]:
@@ -60,7 +62,7 @@ class Explainer:
         key = shape.request, shape.can_freeze, shape.can_evict
         if key not in self._by_shape:
             self._by_shape[key] = self._for_resources(shape)
-        return self._by_shape[key] or self._behind_reservation(job)
+        return self._by_shape[key] or self._behind_reservation(job, shape)
 
     def running(self, task: Task) -> str:
         """Empty if there is nothing to remark."""
@@ -95,7 +97,7 @@ class Explainer:
         for node in islice((node for node in able if node.state != "up"), _NAMED):
             reason = f" ({node.record.drain_reason})" if node.record.drain_reason else ""
             yield f"Node {node.record.name} is {node.state}{reason}."
-        if plan := self._plan_behind_head(job, shape):
+        if plan := self._plan_behind_heads(job, shape):
             if blockers := list(dict.fromkeys(tenant.task.id for tenant in plan.in_the_way)):
                 yield f"In its way: {plural(len(blockers), 'job')} ({_some(blockers)})."
             yield self._estimate(job, shape, plan)
@@ -127,48 +129,74 @@ class Explainer:
         resource, sentence = short_now([view(room) for room in rooms], request)
         return f"waiting for {resource}", sentence
 
-    def _behind_reservation(self, job: Job) -> tuple[str, str]:
-        heads = [head.job for head in self._cluster.queue.heads if head and head.job is not job]
-        if not heads:
-            return "about to start", "it fits, and starts in the next scheduling pass"
-        ahead = min(heads, key=lambda other: other.wants_gpus != job.wants_gpus).number
-        sentence = f"it fits, but would delay job {ahead}, which has a reservation"
-        return f"behind job {ahead}", f"{sentence}; a shorter --time may let it go first"
+    def _behind_reservation(self, job: Job, shape: Shape) -> tuple[str, str]:
+        outlasted = []
+        for head, plan in self._plans_ahead(job, shape):
+            outlasted += [] if plan.allows(job.spec.walltime_s, self._now) else [plan]
+            if not self._has_room(shape, outlasted):
+                sentence = (
+                    f"it fits, but would delay job {head.job.number}, which has a reservation"
+                )
+                return f"behind job {head.job.number}", f"{sentence}; a shorter --time may help"
+        return "about to start", "it fits, and starts in the next scheduling pass"
 
-    def _plan_behind_head(self, job: Job, shape: Shape) -> Reservation | None:
-        """If it cannot end before its queue's head starts, it goes around the head's share."""
-        cluster, now = self._cluster, self._now
-        head = cluster.queue.heads[shape.goes_first]
-        promised_at = head.promised_at if head and head.job is job else math.inf
-        own = backfill.reserve(cluster, self._views, shape, now, promised_at)
-        if own is None or head is None or head.job is job:
-            return own
-        first = backfill.reserve(cluster, self._views, head.shape, now, head.promised_at)
-        if first is None or (own.at < math.inf and first.allows(job.spec.walltime_s, own.at)):
-            return own
-        view = backfill.future_view(self._views, shape, not own.takes_reserve)
-        beside = backfill.plan(
-            cluster, lambda room: first.narrow(view(room)), shape, backfill.by_walltime(cluster)
+    def _has_room(self, shape: Shape, outlasted: list[Reservation]) -> bool:
+        key = shape, tuple(map(id, outlasted))
+        if key not in self._room_beside:
+            parts = starting.find_room(
+                self._cluster, self._views, shape, self._now, outlasted, outlasted
+            )
+            self._room_beside[key] = parts is not None
+        return self._room_beside[key]
+
+    def _plans_ahead(self, job: Job, shape: Shape) -> Iterator[tuple[Head, Reservation]]:
+        """The reservations that the job must work around, the GPU queue's first."""
+        for head, plan in self._reservations:
+            overtaken = shape.goes_first and not head.shape.goes_first and not head.binds
+            if head.job is not job and not overtaken:
+                yield head, plan
+
+    @cached_property
+    def _reservations(self) -> list[tuple[Head, Reservation]]:
+        heads = filter(None, reversed(self._cluster.queue.heads))
+        plans = (
+            (h, backfill.reserve(self._cluster, self._views, h.shape, self._now, h)) for h in heads
         )
-        after_head = max(own.at, first.at + (head.job.spec.walltime_s or math.inf))
-        if beside and beside.at <= after_head:
-            return beside
-        own.at, own.in_the_way = after_head, own.in_the_way + first.in_the_way
+        return [(head, plan) for head, plan in plans if plan]
+
+    def _plan_behind_heads(self, job: Job, shape: Shape) -> Reservation | None:
+        """If it cannot end before a head starts, it goes around that head's share, or after it."""
+        cluster, now = self._cluster, self._now
+        as_head = next((head for head, _ in self._reservations if head.job is job), None)
+        own = backfill.reserve(cluster, self._views, shape, now, as_head)
+        if own is None:
+            return None
+        view = backfill.future_view(self._views, shape, not own.takes_reserve)
+        for head, first in self._plans_ahead(job, shape):
+            if own.at < math.inf and first.allows(job.spec.walltime_s, own.at):
+                continue
+            around = starting.narrowed_by(view, [first])
+            beside = backfill.plan(cluster, around, shape, backfill.by_walltime(cluster), now)
+            after_head = max(own.at, first.at + (head.job.spec.walltime_s or math.inf))
+            if beside is None or beside.at > after_head:
+                own.at, own.in_the_way = after_head, own.in_the_way + first.in_the_way
+            elif beside.at > own.at:
+                own = beside
         return own
 
     def _estimate(self, job: Job, shape: Shape, plan: Reservation) -> str:
         head = self._cluster.queue.heads[shape.goes_first]
-        if head is None or head.job is job:
-            place_in_queue = "It is first in its queue, and has a reservation."
-        else:
-            place_in_queue = (
-                f"Ahead of it in its queue: {plural(self._ahead(job, head.job), 'job')}."
-            )
+        ahead = 0 if head is None or head.job is job else self._ahead(job, head.job)
+        place = (
+            f"Ahead of it in its queue: {plural(ahead, 'job')}."
+            if ahead
+            else "It is first in its queue."
+        )
         if plan.at == math.inf:
-            return f"{place_in_queue} No estimated start: a job in its way has no walltime."
+            return f"{place} No estimated start: a job in its way has no walltime."
         wait = format_duration(plan.at - self._now)
-        caveat = "" if head is None or head.job is job else ", counting only the first of those"
-        return f"{place_in_queue} Estimated start: in {wait}, by walltimes{caveat}."
+        caveat = ", counting only the first of those" if ahead > 1 else ""
+        return f"{place} Estimated start: in {wait}, by walltimes{caveat}."
 
     def _ahead(self, job: Job, head: Job) -> int:
         def rank(other: Job) -> tuple[float, ...]:
@@ -187,7 +215,7 @@ class Explainer:
             return
         spec = replace(job.spec, request=Request(groups=groups), array=None)
         loose = Shape(Job(JobRecord(0, job.record.owner, spec, self._now)), self._cluster.policy)
-        sooner = self._plan_behind_head(job, loose)
+        sooner = self._plan_behind_heads(job, loose)
         if sooner and sooner.at < plan.at:
             wait_s = sooner.at - self._now
             when = f"in {format_duration(wait_s)}" if wait_s >= 1 else "now"

@@ -101,7 +101,7 @@ class Node:
         self.free_cores = {core.id for core in hardware.cores}
         self.room = Room.empty(self.record.name, hardware)
         self.room.add_gpus({uuid: self.room.gpu_milli.get(uuid, 0) for uuid in self.gpu_faults}, -1)
-        self._cores = frozenset(self.free_cores)
+        self.cores = frozenset(self.free_cores)
         self._gpus = frozenset(self.room.gpu_milli)
         self._devices = self.room.devices
         for tenant in self.tenants.values():
@@ -114,7 +114,7 @@ class Node:
             if sign > 0:
                 self.free_cores.difference_update(tenant.share.cores)
             else:
-                self.free_cores.update(self._cores.intersection(tenant.share.cores))
+                self.free_cores.update(self.cores.intersection(tenant.share.cores))
         room.cores = len(self.free_cores)
         self.keep_to_hardware(room)
 

@@ -27,6 +27,22 @@ def place(request: Request, candidates: Candidates, *, one_node: bool = False) -
     groups = request.groups
     if len(groups) == 1:
         return _lay_out(groups[0], candidates, one_node)
+
+    def smallest_first(group: Group, tightest_first: bool) -> list[Room]:
+        return sorted(candidates(group, tightest_first), key=_size)
+
+    def largest_first(group: Group, tightest_first: bool) -> list[Room]:
+        return smallest_first(group, tightest_first)[::-1]
+
+    # Unlike groups fit in some orders and not in others. Two fixed orders are always tried too,
+    # so what fits `by_size` fits whatever order a caller prefers.
+    tries = (_lay_out_all(groups, c, one_node) for c in (candidates, smallest_first, largest_first))
+    return next(filter(None, tries), None)
+
+
+def _lay_out_all(
+    groups: tuple[Group, ...], candidates: Candidates, one_node: bool
+) -> list[Part] | None:
     left: dict[str, Room] = {}
     owned: set[str] = set()
 
@@ -38,7 +54,7 @@ def place(request: Request, candidates: Candidates, *, one_node: bool = False) -
 
     seen: dict[str, Room] = {}
     parts_of: dict[int, list[Part]] = {}
-    for position, group in sorted(enumerate(groups), key=lambda entry: _ease(entry[1])):
+    for position, group in sorted(enumerate(groups), key=lambda entry: ease(entry[1])):
         parts = _lay_out(group, remaining, one_node)
         if parts is None:
             return None
@@ -53,23 +69,30 @@ def in_order(rooms: list[Room]) -> Candidates:
     return lambda _group, _tightest_first: rooms
 
 
-def without(room: Room, part: Part, last: Room | None = None) -> Room:
-    """What a part leaves. Shares come from the fullest devices, which leaves the most.
+def by_size(rooms: Iterable[Room]) -> Candidates:
+    return in_order(sorted(rooms, key=_size))
 
-    Among equal devices, those that are free in `last` are taken last.
-    """
+
+def gpus_taken(room: Room, part: Part, last: Room | None = None) -> dict[str, int]:
+    """Thousandths by UUID. Shares come from the fullest devices, which leaves the most."""
+    group, free, free_last = part.group, room.gpu_milli, (last or room).gpu_milli
+    pieces = part.chunks * group.gpus
+    uuids = [gpu.uuid for gpu in room.gpus_for(group)] if pieces else []
+    taken = {}
+    for uuid in sorted(uuids, key=lambda uuid: (free[uuid], free_last.get(uuid, 0))):
+        if count := min(pieces, free[uuid] // group.gpu_milli):
+            taken[uuid] = count * group.gpu_milli
+            pieces -= count
+    return taken
+
+
+def without(room: Room, part: Part, last: Room | None = None) -> Room:
+    """What a part leaves. Among equal devices, those that are free in `last` are taken last."""
     group, chunks = part.group, part.chunks
     last = last or room
     memory_mib = chunks * (group.memory_mib or 0)
     left = room.offering(room.cores - chunks * group.cores, room.memory_mib - memory_mib)
-    pieces = chunks * group.gpus
-    uuids = [gpu.uuid for gpu in room.gpus_for(group)] if pieces else []
-    taken = {}
-    for uuid in sorted(uuids, key=lambda uuid: (room.gpu_milli[uuid], last.gpu_milli.get(uuid, 0))):
-        count = min(pieces, room.gpu_milli[uuid] // group.gpu_milli)
-        taken[uuid] = count * group.gpu_milli
-        pieces -= count
-    left.add_gpus(taken, -1)
+    left.add_gpus(gpus_taken(room, part, last), -1)
     for kind, count in group.devices:
         devices = sorted(room.devices_of(kind), key=last.devices.__contains__)
         left.devices -= set(devices[: chunks * count])
@@ -94,6 +117,11 @@ def _lay_out(group: Group, candidates: Candidates, one_node: bool) -> list[Part]
     return None
 
 
-def _ease(group: Group) -> tuple[int, ...]:
+def ease(group: Group) -> tuple[int, ...]:
+    """The order in which groups are placed."""
     named = (group.host is None, not group.devices, group.gpu_model is None)
     return *named, -group.gpus * group.gpu_milli, -group.cores, -(group.memory_mib or 0)
+
+
+def _size(room: Room) -> tuple[int, int, int, str]:
+    return room.cores, len(room.gpu_milli), room.memory_mib, room.node

@@ -1,14 +1,18 @@
 """Requeues jobs that asked for it, when that lets a queue's head start at once."""
 
 from cosched.core import backfill, lifecycle
+from cosched.core.backfill import Reservation
 from cosched.core.cluster import Cluster
 from cosched.core.job import State
 from cosched.core.node import Tenant
 from cosched.core.queue import Head
+from cosched.core.starting import narrowed_by
 from cosched.core.views import Views
 
 
-def preempt(cluster: Cluster, views: Views, head: Head, now: float) -> None:
+def preempt(
+    cluster: Cluster, views: Views, head: Head, outlasted: list[Reservation], now: float
+) -> None:
     """For a job of higher priority, or a GPU job that wants lent cores or memory back.
 
     The head's reservation then keeps the room for it while the victims end.
@@ -23,12 +27,11 @@ def preempt(cluster: Cluster, views: Views, head: Head, now: float) -> None:
     if not victims:
         return
     ending = [tenant for *_, tenant in cluster.endings if tenant.task.verdict is not None]
-    view = backfill.future_view(views, head.shape, honour_reserve=False)
+    view = narrowed_by(backfill.future_view(views, head.shape, not head.has_preempted), outlasted)
 
-    def fits_without(gone: list[Tenant]) -> backfill.Reservation | None:
-        return backfill.plan(
-            cluster, view, head.shape, [(now, ending), *((now, [t]) for t in gone)]
-        )
+    def fits_without(gone: list[Tenant]) -> Reservation | None:
+        departures = [(now, ending), *((now, [tenant]) for tenant in gone)]
+        return backfill.plan(cluster, view, head.shape, departures, now)
 
     found = fits_without(victims)
     needed = [tenant for tenant in found.in_the_way if tenant.task.verdict is None] if found else []
@@ -37,7 +40,7 @@ def preempt(cluster: Cluster, views: Views, head: Head, now: float) -> None:
             needed = fewer
     for tenant in needed:
         lifecycle.stop(cluster, tenant.task, State.PENDING, f"preempted for job {job.number}", now)
-        head.binds = True
+        head.binds = head.has_preempted = True
 
 
 def _expendability(tenant: Tenant) -> tuple[int, float]:

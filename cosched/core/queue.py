@@ -57,6 +57,7 @@ class Head:
     since: float
     # Whether the reservation also holds back the jobs that go first.
     binds: bool = False
+    has_preempted: bool = False
     planned_at: float = -math.inf
     # The start that its latest reservation gave it.
     promised_at: float = math.inf

@@ -12,6 +12,7 @@ from cosched.core.attempt import Ending, Inventory
 from cosched.core.cluster import Cluster
 from cosched.core.effects import Forget, Stop
 from cosched.core.hardware import Hardware
+from cosched.core.job import State
 from cosched.core.node import Node, NodeRecord
 
 LAUNCH_FAULTS_BEFORE_DRAIN = 3
@@ -34,10 +35,18 @@ def node_connected(
         ending = Ending("lost", message="the node restarted under the job")
         for attempt in [attempt for attempt in node.tenants if attempt not in known]:
             lifecycle.vacate(cluster, node, attempt, ending, now)
-    node.record = NodeRecord(name, hardware, address, incarnation, record.drain_reason)
-    if node.record != record:
+    current = NodeRecord(name, hardware, address, incarnation, record.drain_reason)
+    if current != record:
+        with cluster.changing(list(node.tenants.values()), now):
+            node.record = current
+            node.recount()
         cluster.install(node)
         cluster.save_node(node)
+        for tenant in list(node.tenants.values()):
+            if tenant.frozen and len(tenant.share.cores) > len(node.cores):
+                verdict = State.PENDING if tenant.job.spec.requeue else State.LOST
+                reason = f"{name} no longer has the cores to thaw it on"
+                lifecycle.stop(cluster, tenant.task, verdict, reason, now)
     node.connected = True
     cluster.refresh(node)
     return node

@@ -74,7 +74,7 @@ class _Pass:
         while self._starts_left and (head := self._start_in_order(first, hopeless)):
             options = [shape for shape in awake if self._views.might_fit(shape)]
             longest_s = dict.fromkeys(awake, 0.0) | dict.fromkeys(options, math.inf)
-            if not options and not self._may_force(head):
+            if not options and not self._review_is_due(head):
                 break
             if self._plan(first) is None:
                 # Its nodes are out of service. It must not block the jobs whose nodes are not.
@@ -109,13 +109,11 @@ class _Pass:
                 return head
         return None
 
-    def _may_force(self, head: Head) -> bool:
-        """Whether the head needs the reserve seldom changes, so it is not asked in every pass."""
+    def _review_is_due(self, head: Head) -> bool:
+        """Whether a head needs the reserve, or cannot run at all, seldom changes."""
         cluster = self._cluster
-        due = not cluster.endings or self._now >= min(head.promised_at, head.planned_at + _REPLAN_S)
-        return bool(cluster.preemptible) or (
-            due and self._views.might_fit(head.shape, reserve=False)
-        )
+        due = self._now >= min(head.promised_at, head.planned_at + _REPLAN_S)
+        return due or bool(cluster.preemptible) or not cluster.endings
 
     def _force(self, head: Head) -> bool:
         """Take the reserve or preempt, if the head has no other way. True if it has started."""
@@ -125,7 +123,8 @@ class _Pass:
         if reservation.takes_reserve and self._try(head.job, head.shape, head, reserve=False):
             return True
         if self._cluster.preemptible:
-            preempt(self._cluster, self._views, head, self._now)
+            outlasted = self._outlasted(head.job, self._to_respect(head.shape.goes_first, head))
+            preempt(self._cluster, self._views, head, outlasted, self._now)
             self.forget_plans()
         return False
 
@@ -223,7 +222,7 @@ class _Pass:
             self._plans[first] = None
             if head := self._queue.heads[first]:
                 cluster, views = self._cluster, self._views
-                found = backfill.reserve(cluster, views, head.shape, self._now, head.promised_at)
+                found = backfill.reserve(cluster, views, head.shape, self._now, head)
                 self._plans[first], head.promised_at = found, found.at if found else math.inf
         return self._plans[first]
 

@@ -35,15 +35,15 @@ def find_room(
     request = shape.request
     if shape.cores <= cluster.free.cores:
         if shape.can_freeze:
-            view = _narrowed(views.of(shape, frozen_if_need_be=True, reserve=reserve), outlasted)
+            view = narrowed_by(views.of(shape, frozen_if_need_be=True, reserve=reserve), outlasted)
             parts = _place(cluster, request, view, one_node=True)
             if parts or request.groups[0].count == 1:
                 return parts
         if shape.gpu_milli and cluster.frozen:
-            view = _narrowed(views.of(shape, reserve=reserve, overtake=False), outlasted)
+            view = narrowed_by(views.of(shape, reserve=reserve, overtake=False), outlasted)
             if parts := _place(cluster, request, view):
                 return parts
-        view = _narrowed(views.of(shape, reserve=reserve), outlasted)
+        view = narrowed_by(views.of(shape, reserve=reserve), outlasted)
         if parts := _place(cluster, request, view):
             return parts
     if shape.gpu_milli and cluster.policy.lend:
@@ -69,7 +69,7 @@ def start(
             victims = lending.cheapest(cluster, lending.borrowers(node), missing)
             assert victims is not None
             lending.freeze(cluster, victims[1], f"GPU job {task_id} took its cores back", now)
-        room = _narrowed(lambda room: room, outlasted)(node.room)
+        room = narrowed_by(lambda room: room, outlasted)(node.room)
         gpus = choose_gpus(node, room, here, cluster.mix) if job.wants_gpus else []
         lending.make_way(cluster, node, [gpu for gpu, _ in gpus], cores, now)
         shares.append(make_share(node, room, here, gpus, job.spec.request.exclusive))
@@ -80,7 +80,7 @@ def start(
     return task
 
 
-def _narrowed(view: View, reservations: Sequence[Reservation]) -> View:
+def narrowed_by(view: View, reservations: Sequence[Reservation]) -> View:
     def narrowed(room: Room) -> Room:
         room = view(room)
         for reservation in reservations:
@@ -122,13 +122,13 @@ def _by_reclaiming(
     free = cluster.free
     several = len(shape.request.groups) > 1
     rooms = (free.with_cores if several else {}) | free.with_gpus
-    seen = {name: _narrowed(view, outlasted)(room) for name, room in rooms.items()}
+    seen = {name: narrowed_by(view, outlasted)(room) for name, room in rooms.items()}
     steps: list[tuple[float, str, int]] = []
     for name, room in free.with_gpus.items():
         more = views.reclaimable(shape, room)
         if more and not any(name in reservation.spare for reservation in undisturbed):
             most = view(room)
-            most = _narrowed(lambda r: r, outlasted)(
+            most = narrowed_by(lambda r: r, outlasted)(
                 most.offering(most.cores + more, most.memory_mib)
             )
             steps += _steps(cluster, shape, seen[name], most, now)

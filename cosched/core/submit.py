@@ -8,7 +8,8 @@ from cosched.core import dependencies
 from cosched.core.cluster import Cluster
 from cosched.core.errors import BadInputError, CoschedError
 from cosched.core.job import Caller, Job, JobRecord
-from cosched.core.placement import place
+from cosched.core.limits import cores_held
+from cosched.core.placement import by_size, place
 from cosched.core.policy import DEFAULT_QUEUE, QueueRules
 from cosched.core.request import Request
 from cosched.core.shortage import never_fits
@@ -55,7 +56,9 @@ def observe(cluster: Cluster, job: Job) -> None:
 def is_feasible(cluster: Cluster, request: Request) -> bool:
     """Whether the request fits once the cluster is empty and every node is back."""
     if request not in cluster.feasible:
-        if place(request, cluster.installed.candidates) is None:
+        pool = cluster.installed
+        rooms = pool.candidates if len(request.groups) == 1 else by_size(pool.rooms.values())
+        if place(request, rooms) is None:
             return False
         if len(cluster.feasible) >= _MAX_REMEMBERED_SHAPES:
             cluster.feasible.clear()
@@ -72,7 +75,7 @@ def _complete(cluster: Cluster, spec: JobSpec, caller: Caller) -> JobSpec:
         warnings.append(f"there is no queue {queue!r}; the job is in the default queue")
         queue = DEFAULT_QUEUE
     rules = policy.queue(queue)
-    _check_limits(spec, queue, rules)
+    _check_limits(cluster, spec, queue, rules)
     priority = spec.priority if caller.admin else min(0, spec.priority)
     if priority != spec.priority:
         warnings.append("only an administrator can raise a priority above 0; the job has 0")
@@ -95,13 +98,13 @@ def _complete(cluster: Cluster, spec: JobSpec, caller: Caller) -> JobSpec:
     )
 
 
-def _check_limits(spec: JobSpec, queue: str, rules: QueueRules) -> None:
+def _check_limits(cluster: Cluster, spec: JobSpec, queue: str, rules: QueueRules) -> None:
     if rules.max_walltime_s and (spec.walltime_s or 0) > rules.max_walltime_s:
         most = format_duration(rules.max_walltime_s)
         raise BadInputError(f"queue {queue} allows a walltime of {most} at most")
     request = spec.request
     for asked, limit, noun in (
-        (request.cores, rules.max_cores, "core"),
+        (cores_held(cluster, request), rules.max_cores, "core"),
         (request.gpus, rules.max_gpus, "GPU"),
     ):
         if limit is not None and asked > limit:

@@ -120,4 +120,5 @@ def _kept_cores(cluster: Cluster, node: Node, ready_gpus: int) -> tuple[list[int
         sorted(cores, key=lambda core: (core not in near, -core))
         for cores in (node.free_cores, borrowed)
     )
+    reserved = reserved[: max(0, len(reserved) - room.owed_cores)]
     return reserved[:kept], lent[: max(0, kept - len(reserved))]

@@ -6,6 +6,7 @@ from cosched.core.errors import BadInputError
 from cosched.core.explain import Explainer
 from cosched.core.job import Caller, User
 from cosched.core.policy import Account, QueueRules
+from cosched.core.request import Group, Request
 from cosched.core.spec import JobId
 from support.model import ADA, ADMIN, BOB, array, hardware, request
 
@@ -159,3 +160,53 @@ def test_nobody_is_preempted_in_vain(model):
     victim = model.submit(request(cores=6), preemptible=True)
     model.submit(request(cores=7), ADMIN, priority=10)
     assert model.task(victim).verdict is None
+
+
+def test_an_exclusive_job_counts_as_its_whole_node_against_a_limit(model):
+    model.use(queues={"default": QueueRules(max_cores=2)})
+    with pytest.raises(BadInputError, match="asks for 8 cores"):
+        model.submit(Request(groups=request().groups, exclusive=True))
+
+
+@pytest.fixture
+def gpu_node(model):
+    model.connect("n", hardware(cores=8, gpus=2, memory_mib=16_384))
+
+
+def test_why_allows_for_the_gpu_queues_reservation(model, gpu_node):
+    model.submit(request(gpus=1), walltime_s=3610)
+    wide = model.submit(request(gpus=2, cores=8), walltime_s=7200)
+    for job in (model.submit(), model.submit()):
+        assert f"behind job {wide}" in why(model, job)
+    assert "start: in 3h00m" in why(model, wide + 1)
+
+
+def test_a_preempted_gpu_job_does_not_take_its_room_back(model, gpu_node):
+    model.submit(request(gpus=1, cores=4, memory_mib=12_288), walltime_s=600)
+    spare = request(gpus=1, cores=2, memory_mib=4096)
+    victim = model.submit(spare, walltime_s=86_400, preemptible=True, priority=-1)
+    job = model.submit(request(cores=2, memory_mib=4096), walltime_s=3600, no_freeze=True)
+    model.finish(victim, cause="stopped")
+    assert (model.state(job), model.state(victim)) == ("running", "pending")
+
+
+def test_nobody_is_preempted_for_a_job_that_a_reservation_holds_back(model, gpu_node):
+    model.submit(request(gpus=1), walltime_s=3600)
+    victim = model.submit(request(cores=6), walltime_s=600, preemptible=True, priority=-1)
+    model.submit(request(gpus=2, cores=8), walltime_s=120)
+    model.submit(request(cores=6), walltime_s=7200)
+    assert model.task(victim).verdict is None
+
+
+def test_a_head_that_cannot_run_does_not_keep_the_reserve_from_the_next(model, gpu_node):
+    model.connect("m", hardware(cores=8))
+    model.restart()
+    model.connect("n")
+    model.submit(request(count=16))
+    assert model.state(model.submit(request(cores=5), no_freeze=True)) == "running"
+
+
+def test_unlike_groups_that_were_accepted_start_on_an_idle_cluster(model, gpu_node):
+    model.connect("m", hardware(cores=4, gpus=2))
+    groups = (Group(cores=6, memory_mib=1), Group(cores=3, gpus=1, memory_mib=1))
+    assert model.state(model.submit(Request(groups=groups))) == "running"

@@ -184,7 +184,7 @@ def test_an_owner_cannot_lift_an_administrators_hold(model):
 
 
 def test_a_running_job_cannot_be_held(model):
-    with pytest.raises(CoschedError, match="already running"):
+    with pytest.raises(CoschedError, match="already started"):
         model.control("hold", model.submit())
 
 
