@@ -59,7 +59,7 @@ def reserve(
             found.takes_reserve = not honour_reserve
         return found
 
-    if head and head.has_preempted:
+    if head and head.preempted:
         return planned(False)
     promised_at = head.promised_at if head else math.inf
     polite = planned(True)

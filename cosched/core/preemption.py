@@ -20,6 +20,8 @@ def preempt(
     job = head.job
 
     def yields(tenant: Tenant) -> bool:
+        if tenant.task.id in head.preempted:
+            return False
         lent = job.wants_gpus and not tenant.job.wants_gpus
         return tenant.task.verdict is None and tenant.job.spec.priority < job.spec.priority + lent
 
@@ -27,7 +29,7 @@ def preempt(
     if not victims:
         return
     ending = [tenant for *_, tenant in cluster.endings if tenant.task.verdict is not None]
-    view = narrowed_by(backfill.future_view(views, head.shape, not head.has_preempted), outlasted)
+    view = narrowed_by(backfill.future_view(views, head.shape, not head.preempted), outlasted)
 
     def fits_without(gone: list[Tenant]) -> Reservation | None:
         departures = [(now, ending), *((now, [tenant]) for tenant in gone)]
@@ -40,7 +42,8 @@ def preempt(
             needed = fewer
     for tenant in needed:
         lifecycle.stop(cluster, tenant.task, State.PENDING, f"preempted for job {job.number}", now)
-        head.binds = head.has_preempted = True
+        head.binds = True
+        head.preempted |= {tenant.task.id}
 
 
 def _expendability(tenant: Tenant) -> tuple[int, float]:

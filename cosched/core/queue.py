@@ -13,6 +13,7 @@ from typing import NamedTuple
 from cosched.core.job import Job
 from cosched.core.policy import Policy
 from cosched.core.request import WHOLE_GPU, Request
+from cosched.core.spec import JobId
 
 _Entry = tuple[int, int, Job]
 # Lower goes first: priority, the account's and the user's past use, and age.
@@ -57,7 +58,8 @@ class Head:
     since: float
     # Whether the reservation also holds back the jobs that go first.
     binds: bool = False
-    has_preempted: bool = False
+    # It preempts a task only once, so that nothing can make the two go round in circles.
+    preempted: frozenset[JobId] = frozenset()
     planned_at: float = -math.inf
     # The start that its latest reservation gave it.
     promised_at: float = math.inf
