@@ -26,6 +26,13 @@ class Views:
         return cluster.reserve.choose(cluster.free.with_gpus.values(), cluster.ready_targets)
 
     @cached_property
+    def _lending(self) -> bool:
+        """Not while queued jobs want every free GPU: the cores would be taken straight back."""
+        cluster = self._cluster
+        wanted = cluster.queue.heads[True] and sum(cluster.queue.gpus_asked().values())
+        return cluster.policy.lend and not (wanted and wanted * WHOLE_GPU >= cluster.free.gpu_milli)
+
+    @cached_property
     def _open_cores(self) -> tuple[list[int], list[int]]:
         """The cores that a CPU job may have on each node, with the reserve and without it."""
         cluster, everything, unreserved = self._cluster, [], []
@@ -57,7 +64,7 @@ class Views:
     def idle_reserve(self, room: Room, gpus: int) -> tuple[int, int]:
         """The cores and MiB that must stay free for these GPUs, beyond what is lent."""
         cores, memory_mib = self._cluster.reserve.for_one_gpu(room)
-        lent = room.freezable_cores + room.evictable_cores if self._cluster.policy.lend else 0
+        lent = room.freezable_cores + room.evictable_cores if self._lending else 0
         return max(0, gpus * cores - lent), max(0, gpus * memory_mib - room.evictable_mib)
 
     def _honours_reserve(self, shape: Shape) -> bool:
@@ -93,7 +100,7 @@ class Views:
                 kept_cores, kept_mib = self.idle_reserve(room, others)
                 # The reserve of the GPUs that it takes is its own, even if the others' is short.
                 own_cores, own_mib = self._cluster.reserve.for_one_gpu(room)
-                if not frozen_if_need_be:
+                if not (frozen_if_need_be and self._lending):
                     cores = max(cores - kept_cores, min(cores, own_gpus * own_cores))
                 memory_mib = max(memory_mib - kept_mib, min(memory_mib, own_gpus * own_mib))
             if (cores, memory_mib) == (room.cores, room.memory_mib):

@@ -191,3 +191,12 @@ def test_a_stream_of_whole_node_jobs_does_not_starve_a_gpu_job(model, node):
     for job in wide[:2]:
         model.finish(job)
     assert model.state(gpu) == "running"
+
+
+def test_cores_are_not_lent_while_queued_jobs_want_every_free_gpu(model, node):
+    model.submit(GPU_JOB, walltime_s=1000)
+    waiting = model.submit(request(cores=2, gpus=2))
+    jobs = fill(model, [1] * 6)
+    assert states(model, jobs).count("running") == 4
+    model.control("cancel", waiting)
+    assert set(states(model, jobs)) == {"running"}
