@@ -63,7 +63,8 @@ def test_a_job_inherits_no_descriptor_and_no_ignored_signal(cluster):
         "1",
         "2",
     ]
-    assert seen[-3::2] == ["0" * 16] * 2
+    # glibc keeps signals 32 and 33 to itself, and its posix_spawn may leave them ignored.
+    assert [int(mask, 16) & ~(0b11 << 31) for mask in seen[-3::2]] == [0, 0]
 
 
 def test_a_job_submitted_from_a_job_inherits_none_of_its_variables(cluster):
