@@ -20,6 +20,7 @@ from cosched.cli.table import (
 )
 from cosched.client import Client
 from cosched.core.job import State
+from cosched.core.request import whole_gpus
 from cosched.core.spec import JobId
 from cosched.core.units import format_duration, format_size, plural
 from cosched.cpu_list import format_cpu_list
@@ -133,7 +134,7 @@ def _particulars(job: JobView) -> Iterator[str]:
     if job.stranded_gpu_hours >= 0.01:
         yield f"It left GPUs with no core or memory for {job.stranded_gpu_hours:.2f} GPU-hours."
     for share in () if job.state is State.FROZEN else job.allocation:
-        gpus = sum(share.gpu_milli.values()) / 1000
+        gpus = whole_gpus(sum(share.gpu_milli.values()))
         cores = f"core{'s' * (len(share.cores) > 1)} {format_cpu_list(share.cores)}"
         parts = [cores, format_size(share.memory_mib), *([plural(gpus, "GPU")] if gpus else [])]
         yield f"On {share.node}: {', '.join(parts + [device.id for device in share.devices])}."

@@ -5,7 +5,7 @@ or if it fits in what the reservation leaves over.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
@@ -22,7 +22,6 @@ from cosched.core.views import View, Views
 class Reservation:
     # Infinite if it waits for a job that has no walltime.
     at: float
-    parts: list[Part]
     # For each of its nodes, what is left over at that time.
     spare: dict[str, Room]
     # The tenants of those nodes that end before it starts, in that order.
@@ -34,13 +33,21 @@ class Reservation:
         """Whether a job that starts now is gone in time."""
         return walltime_s is not None and now + walltime_s <= self.at
 
-    def narrow(self, room: Room) -> Room:
-        spare = self.spare.get(room.node)
-        return room if spare is None else room.within(spare)
-
     def outlasted_by(self, tenant: Tenant) -> None:
         if spare := self.spare.get(tenant.share.node):
             tenant.count_in(spare, 1)
+
+
+def narrow(room: Room, reservations: Sequence[Reservation]) -> Room:
+    """The part of the room that these reservations leave over."""
+    for reservation in reservations:
+        if (spare := reservation.spare.get(room.node)) is not None:
+            room = room.within(spare)
+    return room
+
+
+def narrowed_by(view: View, reservations: Sequence[Reservation]) -> View:
+    return (lambda room: narrow(view(room), reservations)) if reservations else view
 
 
 def reserve(
@@ -72,14 +79,7 @@ def reserve(
 def future_view(views: Views, shape: Shape, honour_reserve: bool) -> View:
     borrows = shape.can_freeze and shape.request.groups[0].count == 1
     view = views.of(shape, frozen_if_need_be=borrows, reserve=honour_reserve)
-    if not shape.gpu_milli:
-        return view
-
-    def with_reclaim(room: Room) -> Room:
-        seen, more = view(room), views.reclaimable(shape, room)
-        return seen.offering(seen.cores + more, seen.memory_mib) if more else seen
-
-    return with_reclaim
+    return views.with_reclaim(shape, view) if shape.gpu_milli else view
 
 
 def plan(
@@ -112,9 +112,7 @@ def plan(
                     if shape.alone
                     else without(room, part, free.rooms[part.node])
                 )
-            return Reservation(
-                max(now, at), parts, spare, [t for t in gone if t.share.node in spare]
-            )
+            return Reservation(max(now, at), spare, [t for t in gone if t.share.node in spare])
         if (batch := next(batches, None)) is None:
             return None
         at, tenants = batch

@@ -24,6 +24,8 @@ from cosched.core.reserve import Reserve
 from cosched.core.room import Room
 from cosched.core.stranding import Stranding
 
+# Bounds `feasible` and `needs_reserve`.
+MAX_REMEMBERED_SHAPES = 10_000
 _MEMORY_PER_CORE_MIB = 2048
 
 

@@ -175,7 +175,7 @@ class Explainer:
         for head, first in self._plans_ahead(job, shape):
             if own.at < math.inf and first.allows(job.spec.walltime_s, own.at):
                 continue
-            around = starting.narrowed_by(view, [first])
+            around = backfill.narrowed_by(view, [first])
             beside = backfill.plan(cluster, around, shape, backfill.by_walltime(cluster), now)
             after_head = max(own.at, first.at + (head.job.spec.walltime_s or math.inf))
             if beside is None or beside.at > after_head:

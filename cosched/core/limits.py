@@ -11,9 +11,10 @@ def over_limit(cluster: Cluster, lane: Lane, shape: Shape) -> str | None:
     if not cluster.policy.queues:
         return None
     rules, key = cluster.policy.queue(lane.queue), (lane.user, lane.queue)
-    cores = cluster.cores_in_queue[key] + cores_held(cluster, shape.request)
-    if rules.max_cores is not None and cores > rules.max_cores:
-        return plural(rules.max_cores, "core")
+    if rules.max_cores is not None:
+        cores = cluster.cores_in_queue[key] + cores_held(cluster, shape.request)
+        if cores > rules.max_cores:
+            return plural(rules.max_cores, "core")
     gpu_milli = cluster.gpus_in_queue[key] + shape.gpu_milli
     if shape.gpu_milli and rules.max_gpus is not None and gpu_milli > rules.max_gpus * WHOLE_GPU:
         return plural(rules.max_gpus, "GPU")

@@ -1,12 +1,11 @@
 """Requeues jobs that asked for it, when that lets a queue's head start at once."""
 
 from cosched.core import backfill, lifecycle
-from cosched.core.backfill import Reservation
+from cosched.core.backfill import Reservation, narrowed_by
 from cosched.core.cluster import Cluster
 from cosched.core.job import State
 from cosched.core.node import Tenant
 from cosched.core.queue import Head
-from cosched.core.starting import narrowed_by
 from cosched.core.views import Views
 
 

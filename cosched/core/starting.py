@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from cosched.core import lending, lifecycle
-from cosched.core.backfill import Reservation
+from cosched.core.backfill import Reservation, narrow, narrowed_by
 from cosched.core.binding import choose_gpus, make_share
 from cosched.core.cluster import Cluster
 from cosched.core.job import Job, Task
@@ -69,7 +69,7 @@ def start(
             victims = lending.cheapest(cluster, lending.borrowers(node), missing)
             assert victims is not None
             lending.freeze(cluster, victims[1], f"GPU job {task_id} took its cores back", now)
-        room = narrowed_by(lambda room: room, outlasted)(node.room)
+        room = narrow(node.room, outlasted)
         gpus = choose_gpus(node, room, here, cluster.mix) if job.wants_gpus else []
         lending.make_way(cluster, node, [gpu for gpu, _ in gpus], cores, now)
         shares.append(make_share(node, room, here, gpus, job.spec.request.exclusive))
@@ -78,16 +78,6 @@ def start(
         for name in by_node:
             reservation.outlasted_by(cluster.nodes[name].tenants[task.attempt])
     return task
-
-
-def narrowed_by(view: View, reservations: Sequence[Reservation]) -> View:
-    def narrowed(room: Room) -> Room:
-        room = view(room)
-        for reservation in reservations:
-            room = reservation.narrow(room)
-        return room
-
-    return narrowed if reservations else view
 
 
 def _place(
@@ -122,16 +112,12 @@ def _by_reclaiming(
     free = cluster.free
     several = len(shape.request.groups) > 1
     rooms = (free.with_cores if several else {}) | free.with_gpus
-    seen = {name: narrowed_by(view, outlasted)(room) for name, room in rooms.items()}
+    seen = {name: narrow(view(room), outlasted) for name, room in rooms.items()}
     steps: list[tuple[float, str, int]] = []
+    widened = views.with_reclaim(shape, view)
     for name, room in free.with_gpus.items():
-        more = views.reclaimable(shape, room)
-        if more and not any(name in reservation.spare for reservation in undisturbed):
-            most = view(room)
-            most = narrowed_by(lambda r: r, outlasted)(
-                most.offering(most.cores + more, most.memory_mib)
-            )
-            steps += _steps(cluster, shape, seen[name], most, now)
+        if views.reclaimable(shape, room) and not any(name in r.spare for r in undisturbed):
+            steps += _steps(cluster, shape, seen[name], narrow(widened(room), outlasted), now)
     for _, name, cores in sorted(steps):
         seen[name] = seen[name].offering(max(cores, seen[name].cores), seen[name].memory_mib)
         if parts := place(shape.request, in_order(list(seen.values()))):

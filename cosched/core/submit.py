@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from cosched.core import dependencies
-from cosched.core.cluster import Cluster
+from cosched.core.cluster import MAX_REMEMBERED_SHAPES, Cluster
 from cosched.core.errors import BadInputError, CoschedError
 from cosched.core.job import Caller, Job, JobRecord
 from cosched.core.limits import cores_held
@@ -15,8 +15,6 @@ from cosched.core.request import Request
 from cosched.core.shortage import never_fits
 from cosched.core.spec import MAX_PRIORITY, MAX_WARNINGS, MIN_PRIORITY, JobSpec
 from cosched.core.units import MAX_MEMORY_MIB, format_duration, plural
-
-_MAX_REMEMBERED_SHAPES = 10_000
 
 
 def submit(
@@ -60,7 +58,7 @@ def is_feasible(cluster: Cluster, request: Request) -> bool:
         rooms = pool.candidates if len(request.groups) == 1 else by_size(pool.rooms.values())
         if place(request, rooms) is None:
             return False
-        if len(cluster.feasible) >= _MAX_REMEMBERED_SHAPES:
+        if len(cluster.feasible) >= MAX_REMEMBERED_SHAPES:
             cluster.feasible.clear()
         cluster.feasible.add(request)
     return True

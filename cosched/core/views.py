@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable
 from functools import cached_property
 
-from cosched.core.cluster import Cluster
+from cosched.core.cluster import MAX_REMEMBERED_SHAPES, Cluster
 from cosched.core.placement import in_order, place
 from cosched.core.queue import Shape
 from cosched.core.request import WHOLE_GPU
 from cosched.core.room import Room
 
 View = Callable[[Room], Room]
-_MAX_REMEMBERED_SHAPES = 10_000
 
 
 class Views:
@@ -94,9 +93,8 @@ class Views:
                 return room.offering(0, 0)
             cores = room.cores - (room.overdue_cores if overtakes else room.owed_cores)
             memory_mib = room.memory_mib
-            if (
-                others := (room.free_gpus if every_gpu else ready.get(room.node, 0)) - own_gpus
-            ) > 0:
+            others = (room.free_gpus if every_gpu else ready.get(room.node, 0)) - own_gpus
+            if others > 0:
                 kept_cores, kept_mib = self.idle_reserve(room, others)
                 # The reserve of the GPUs that it takes is its own, even if the others' is short.
                 own_cores, own_mib = self._cluster.reserve.for_one_gpu(room)
@@ -108,6 +106,15 @@ class Views:
             return room.offering(cores, memory_mib)
 
         return view
+
+    def with_reclaim(self, shape: Shape, view: View) -> View:
+        """The view, and the cores that the job may take back on top of it."""
+
+        def widened(room: Room) -> Room:
+            seen, more = view(room), self.reclaimable(shape, room)
+            return seen.offering(seen.cores + more, seen.memory_mib) if more else seen
+
+        return widened
 
     def reclaimable(self, shape: Shape, room: Room) -> int:
         """A GPU job takes back at most its GPUs' even share of the node's cores."""
@@ -122,7 +129,7 @@ class Views:
         cluster, request = self._cluster, shape.request
         needs = cluster.needs_reserve.get(request)
         if needs is None:
-            if len(cluster.needs_reserve) >= _MAX_REMEMBERED_SHAPES:
+            if len(cluster.needs_reserve) >= MAX_REMEMBERED_SHAPES:
                 cluster.needs_reserve.clear()
             rooms = []
             for room in cluster.installed.rooms.values():
