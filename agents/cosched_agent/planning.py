@@ -9,18 +9,17 @@ import msgspec
 
 from cosched.config.settings import AgentSettings
 from cosched.core.attempt import Share
-from cosched.core.spec import expand_path
 from cosched.core.units import MIB
+from cosched.log_paths import expand_path
 from cosched.net.link import LaunchOrder
 from cosched.payload import JOB_VARIABLES, Payload
-from cosched_agent import mpi
+from cosched_agent import dialects, mpi
 from cosched_agent.machine import Machine
 from cosched_agent.spool import Spool
 from cosched_agent.supervisor.owner import LaunchError
 from cosched_agent.supervisor.plan import MARKER, THREADS, Claim, Limits, Parents, Plan, as_text
 
 _NODEFILE = "nodefile"
-_GPUFILE = "gpufile"
 _LOOPBACK = "127."
 
 
@@ -36,11 +35,11 @@ class Planner:
     def plan(self, order: LaunchOrder) -> Plan:
         spec, task_id = order.spec, order.attempt.task
         share, payload = self._accept(order)
-        head = share is order.shares[0]
+        head, head_name = share is order.shares[0], order.shares[0].node
         partition = f"cosched-{self._spool.identity.spool_id}-{order.attempt}"
         # Unguessable, so that no other user can put something at the path first.
         tmpdir = self._settings.tmp_dir / f"cosched-{task_id}-{secrets.token_hex(4)}"
-        node_variables = self._node_variables(order, share, payload)
+        node_variables = self._node_variables(order, share)
         node_variables |= {"TMPDIR": str(tmpdir), MARKER: partition}
         # No MPI takes an emulated node's address for its own machine, as it does a host name.
         alone = len(order.shares) == 1 and order.addresses[0].startswith(_LOOPBACK)
@@ -48,16 +47,17 @@ class Planner:
         slots = [(host, s.ranks) for host, s in zip(hosts, order.shares, strict=True)]
         files = mpi.host_files(slots)
         files[_NODEFILE] = "".join(f"{host}\n" * ranks for host, ranks in slots)
-        if payload.dialect == "pbs":
-            gpus = filter(None, node_variables["CUDA_VISIBLE_DEVICES"].split(","))
-            files[_GPUFILE] = "".join(f"{share.node}-gpu{gpu}\n" for gpu in gpus)
+        folder = self._spool.folder(order.attempt)
+        foreign = dialects.provide(order, share, payload, folder, node_variables, slots)
+        files |= foreign.files
+        node_variables |= foreign.node_variables
         launcher, links = self._spool.launcher, {}
         if shlex.quote(str(launcher)) != str(launcher) or ":" in str(launcher):
             # Launchers split this path at spaces and colons, and hand it to a shell unquoted.
             launcher = tmpdir / f".{launcher.name}"
             links[str(launcher)] = str(self._spool.launcher)
-        facts = _job_variables(order, payload)
-        facts |= mpi.launch_variables(self._spool.folder(order.attempt), launcher)
+        facts = _job_variables(order) | foreign.job_variables
+        facts |= mpi.launch_variables(folder, launcher)
         warning = spec.warning_signal
         return Plan(
             claim=Claim(
@@ -82,8 +82,8 @@ class Planner:
             links=links,
             umask=payload.umask,
             workdir=as_text(spec.workdir),
-            stdout=as_text(expand_path(spec.stdout, task_id)),
-            stderr=as_text(expand_path(spec.stderr or spec.stdout, task_id)),
+            stdout=as_text(expand_path(spec.stdout, spec, task_id, head_name)),
+            stderr=as_text(expand_path(spec.stderr or spec.stdout, spec, task_id, head_name)),
             truncate=order.attempt.number == 1,
             walltime_s=spec.walltime_s,
             warning=(warning.number, warning.before_s) if warning else None,
@@ -102,10 +102,10 @@ class Planner:
         except msgspec.DecodeError:
             raise LaunchError("user_fault", "the job's stored script is damaged") from None
 
-    def _node_variables(self, order: LaunchOrder, share: Share, payload: Payload) -> dict[str, str]:
+    def _node_variables(self, order: LaunchOrder, share: Share) -> dict[str, str]:
         folder = self._spool.folder(order.attempt)
         visible = self.machine.cuda_visible_devices(share, "devices" in self._parents)
-        variables = {
+        return {
             "COSCHED_NODE": share.node,
             "COSCHED_CORES": ",".join(map(str, share.cores)),
             "COSCHED_GPUS": ",".join(share.gpu_milli),
@@ -117,14 +117,6 @@ class Planner:
             "CUDA_VISIBLE_DEVICES": visible,
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         }
-        if payload.dialect == "pbs":
-            variables |= {
-                "PBS_NODEFILE": str(folder / _NODEFILE),
-                "PBS_GPUFILE": str(folder / _GPUFILE),
-                "PBS_NUM_PPN": str(share.ranks),
-                "NCPUS": str(len(share.cores)),
-            }
-        return variables
 
     def _environment(
         self, order: LaunchOrder, payload: Payload, facts: dict[str, str]
@@ -140,7 +132,7 @@ class Planner:
         return defaults | submitted | _as_texts(facts) | {JOB_VARIABLES: ours}
 
 
-def _job_variables(order: LaunchOrder, payload: Payload) -> dict[str, str]:
+def _job_variables(order: LaunchOrder) -> dict[str, str]:
     spec, task_id = order.spec, order.attempt.task
     variables = {
         "COSCHED_JOB_ID": str(task_id),
@@ -152,18 +144,6 @@ def _job_variables(order: LaunchOrder, payload: Payload) -> dict[str, str]:
     if task_id.task is not None:
         variables["COSCHED_ARRAY_ID"] = str(task_id.job)
         variables["COSCHED_ARRAY_INDEX"] = str(task_id.task)
-    if payload.dialect == "pbs":
-        variables |= {
-            "PBS_JOBID": str(task_id),
-            "PBS_JOBNAME": spec.name,
-            "PBS_QUEUE": spec.queue or "",
-            "PBS_ENVIRONMENT": "PBS_BATCH",
-            "PBS_NP": str(spec.request.ranks),
-            "PBS_NUM_NODES": str(len(order.shares)),
-        }
-        if task_id.task is not None:
-            variables["PBS_ARRAY_ID"] = str(task_id.job)
-            variables["PBS_ARRAYID"] = variables["PBS_ARRAY_INDEX"] = str(task_id.task)
     return variables
 
 

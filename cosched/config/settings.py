@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 
 from cosched.core.errors import BadInputError
 from cosched.core.policy import Policy
+from cosched.core.slack import Rules
 from cosched.core.spec import MAX_PRIORITY, MIN_PRIORITY
 
 SYSTEM_FOLDER = Path("/etc/cosched")
@@ -81,6 +82,7 @@ class QueueSettings(Struct, frozen=True, kw_only=True):
     max_gpus: Annotated[int, Meta(ge=0)] | None = None
     no_freeze: bool = False
     preemptible: bool = False
+    filler: bool = False
 
 
 class AccountSettings(Struct, frozen=True, kw_only=True):
@@ -106,6 +108,13 @@ class DaemonSettings(Struct, frozen=True, kw_only=True):
     cores_per_gpu: Annotated[int, Meta(ge=1)] | None = None
     max_frozen: Duration = Duration(Policy.max_frozen_s)
     usage_half_life: Duration = Duration(Policy.half_life_s or 0)
+    idle_window: Duration = Duration(Rules.idle_window_s)
+    gpu_idle_window: Duration = Duration(Rules.gpu_idle_window_s)
+    lend_idle_gpus: bool = False
+    end_idle_gpu_jobs_after: Duration | None = None
+    interference_guard: bool = True
+    interference_margin_percent: Annotated[float, Meta(gt=0, lt=100)] = 5
+    notify_command: Path | None = None
     queues: tuple[QueueSettings, ...] = ()
     accounts: tuple[AccountSettings, ...] = ()
 
@@ -126,6 +135,7 @@ class EmulationSettings(Struct, frozen=True, kw_only=True):
     cores: Annotated[int, Meta(ge=1, le=4096)]
     gpus: Annotated[int, Meta(ge=0, le=64)] = 0
     memory: Memory
+    gpu_memory: Memory = Memory(40 << 10)
     # Declared core 0 runs on this one of the machine's CPUs, counting round them.
     first_cpu: Annotated[int, Meta(ge=0)] = 0
 
@@ -143,5 +153,10 @@ class AgentSettings(Struct, frozen=True, kw_only=True):
     jobs_unit: Name | None = None
     reserved_cores: CpuList = CpuList()
     reserved_memory: Mebibytes = Mebibytes(0)
+    foreign_gpu_memory: Mebibytes = Mebibytes(1024)
+    mps_pipe_dir: Path | None = None
+    prolog: Path | None = None
+    epilog: Path | None = None
+    hook_timeout: Duration = Duration(300)
     devices: tuple[DeviceSettings, ...] = ()
     emulate: EmulationSettings | None = None

@@ -32,6 +32,8 @@ class Share(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Thousandths of each device, by UUID.
     gpu_milli: dict[str, int] = {}
     devices: tuple[Device, ...] = ()
+    # Only the memory is its own. The cores and GPUs are other jobs', or nobody's.
+    filling: bool = False
 
 
 # `stuck` means that a process has outlived SIGKILL for a long time.
@@ -44,8 +46,23 @@ Cause = Literal[
     "out_of_memory",
     "user_fault",  # it could not start, and would not elsewhere
     "node_fault",  # it could not start here; none of the job's code has run
+    "evicted",  # the agent sent it back to the queue, and nobody is at fault
+    "idle",  # it left its GPUs idle for longer than the site allows
     "lost",  # it may have run, and nobody saw it end
 ]
+
+
+class Measured(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What an attempt used, from samples a second apart. None is unknown."""
+
+    # The most that it kept busy over one sample.
+    peak_cores: float | None = None
+    # The mean over time and over its GPUs.
+    gpu_utilisation_percent: float | None = None
+    # The most on any one device.
+    peak_gpu_memory_mib: int | None = None
+    # How many of its devices it ever computed on.
+    gpus_used: int | None = None
 
 
 class Ending(Struct, frozen=True, omit_defaults=True):
@@ -59,6 +76,7 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     peak_memory_mib: int = 0
     # How long ago it ended. A duration needs no agreement between the nodes' clocks.
     age_s: float = 0
+    measured: Measured = Measured()
 
 
 class Inventory(Struct, frozen=True, kw_only=True, omit_defaults=True):

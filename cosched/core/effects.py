@@ -6,7 +6,7 @@ from cosched.core.attempt import AttemptId, Share
 from cosched.core.fairshare import Usage
 from cosched.core.job import JobRecord, Task
 from cosched.core.node import NodeRecord
-from cosched.core.spec import JobId
+from cosched.core.spec import JobId, SignalTarget
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +43,17 @@ class Forget:
     attempt: AttemptId
 
 
-Order = Launch | Assign | Stop | Forget
+@dataclass(frozen=True, slots=True)
+class Signal:
+    """For the job's first node. Unlike the other orders it is sent once, and so may be lost."""
+
+    node: str
+    attempt: AttemptId
+    number: int
+    target: SignalTarget
+
+
+Order = Launch | Assign | Stop | Forget | Signal
 
 
 @dataclass(slots=True)

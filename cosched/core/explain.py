@@ -71,6 +71,10 @@ class Explainer:
         remarks = [f"ending: {task.reason or task.verdict}" if task.verdict else task.reason]
         return "; ".join(filter(None, [*remarks, silent and f"no word from {silent}"]))
 
+    def about_running(self, task: Task) -> Iterator[str]:
+        if task.shares and task.shares[0].filling:
+            yield "It is a filler, and gets only the cycles that other jobs leave."
+
     def about_frozen(self, task: Task) -> Iterator[str]:
         share = task.shares[0]
         node = self._cluster.nodes[share.node]

@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from cosched.core.attempt import AttemptId, Share
+from cosched.core.attempt import AttemptId, Measured, Share
 from cosched.core.spec import Dependency, JobId, JobSpec
 
 
@@ -73,6 +73,12 @@ class Task(Struct, omit_defaults=True):
     stranded_gpu_s: float = 0
     # When it was given its verdict.
     stopped_at: float | None = None
+    # How long it was a filler, once it no longer is.
+    filled_s: float = 0
+    # Over the nodes that have reported its end.
+    measured: Measured | None = None
+    # The latest decisions that measurements led to, over all its attempts: a time and a sentence.
+    events: tuple[tuple[float, str], ...] = ()
 
     def end_freeze(self, now: float) -> None:
         if self.frozen_at is not None:

@@ -9,6 +9,7 @@ from cosched.core.units import MAX_MEMORY_MIB
 WHOLE_GPU = 1000
 MAX_COUNT = 1_000_000
 MAX_GROUPS = 1024
+MAX_EXCLUDED = 10_000
 
 Count = Annotated[int, Meta(ge=1, le=MAX_COUNT)]
 Label = Annotated[str, Meta(min_length=1, max_length=255)]
@@ -28,6 +29,8 @@ class Group(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # How much of a device each of the `gpus` is, in thousandths.
     gpu_milli: Annotated[int, Meta(ge=1, le=WHOLE_GPU)] = WHOLE_GPU
     gpu_model: Label | None = None
+    # Each of the `gpus` is at least this much of its device's memory.
+    gpu_memory_mib: Annotated[int, Meta(ge=1, le=MAX_MEMORY_MIB)] | None = None
     # None until the daemon fills in its default.
     memory_mib: Annotated[int, Meta(ge=1, le=MAX_MEMORY_MIB)] | None = None
     # Named devices as (kind, count), sorted by kind.
@@ -37,6 +40,7 @@ class Group(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # No other chunk of the job shares this chunk's node.
     own_node: bool = False
     host: Label | None = None
+    excluded_hosts: Annotated[frozenset[Label], Meta(max_length=MAX_EXCLUDED)] = frozenset()
 
     @property
     def threads_per_rank(self) -> int:

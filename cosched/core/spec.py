@@ -20,6 +20,10 @@ Index = Annotated[int, Meta(ge=0, le=MAX_ARRAY_INDEX)]
 Seconds = Annotated[int, Meta(ge=1, le=MAX_DURATION_S)]
 PathBytes = Annotated[bytes, Meta(min_length=1, max_length=8192)]
 DependencyKind = Literal["after", "afterok", "afterany", "afternotok", "aftercorr"]
+# A job's main process; the tasks of its `cosched run` steps; or those and the script's children.
+SignalTarget = Literal["script", "steps", "all"]
+MailEvent = Literal["begin", "end", "fail", "requeue", "timeout"]
+Text = Annotated[str, Meta(max_length=4096)]
 
 _JOB_ID = re.compile(r"(\d{1,15})(?:_(\d{1,7})|\[(\d{0,7})\])?(?:\.[A-Za-z][\w.-]*)?", re.ASCII)
 
@@ -59,6 +63,11 @@ class ArraySpec(Struct, frozen=True, omit_defaults=True):
     def __contains__(self, index: int) -> bool:
         return any(index in range(first, last + 1, step) for first, last, step in self.ranges)
 
+    @property
+    def span(self) -> range:
+        """From its lowest index to its highest."""
+        return range(min(r[0] for r in self.ranges), max(r[1] for r in self.ranges) + 1)
+
     def indices(self) -> int:
         """The indices as a bitset, so that a million tasks cost 125 kB."""
         digits = bytearray(b"0") * (max(last for _, last, _ in self.ranges) + 1)
@@ -73,10 +82,21 @@ class Dependency(Struct, frozen=True):
 
 
 class WarningSignal(Struct, frozen=True):
-    """Sent to the job's main process some time before its walltime ends."""
+    """Sent some time before the job's walltime ends."""
 
     number: Annotated[int, Meta(ge=1, le=64)]
     before_s: Seconds
+    target: SignalTarget = "script"
+
+
+class Mail(Struct, frozen=True, omit_defaults=True):
+    """What the site's notification command is told of. "end" is any end, "fail" a bad one."""
+
+    events: frozenset[MailEvent]
+    # Without any, the job's owner.
+    addresses: Annotated[tuple[Label, ...], Meta(max_length=32)] = ()
+    # For each task of an array, and not just for the whole.
+    each_task: bool = False
 
 
 class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -87,25 +107,45 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     priority: Annotated[int, Meta(ge=MIN_PRIORITY, le=MAX_PRIORITY)] = 0
     array: ArraySpec | None = None
     dependencies: Annotated[tuple[Dependency, ...], Meta(max_length=MAX_DEPENDENCIES)] = ()
+    # It also waits for the end of its owner's earlier jobs of the same name.
+    singleton: bool = False
+    # A Unix time before which it does not start.
+    begin_at: Annotated[float, Meta(ge=0, le=1e11)] | None = None
+    # As in Slurm, each task of the array also has a job number: see `number_of`.
+    numbered_tasks: bool = False
     hold: bool = False
     # Run it again if a node fails under it.
     requeue: bool = False
     # It may be stopped and requeued for a GPU job, or for one of higher priority.
     preemptible: bool = False
+    # It may run on cores and GPUs that other jobs hold but leave idle.
     filler: bool = False
+    # No filler runs on its cores or GPUs.
+    no_fillers: bool = False
+    # Fillers may run on its GPUs while it leaves them idle.
+    lend_gpus: bool = False
     no_freeze: bool = False
     queue: Label | None = None
     account: Label | None = None
+    comment: Text = ""
+    mail: Mail | None = None
     workdir: PathBytes = b"/"
-    # Absolute patterns: see `expand_path`. With no `stderr`, both streams go to `stdout`.
+    # Absolute patterns: see `cosched.log_paths`. With no `stderr`, both streams go to `stdout`.
     stdout: PathBytes = b"/dev/null"
     stderr: PathBytes | None = None
+    stdin: PathBytes | None = None
+    # Logs are otherwise emptied when the first attempt starts.
+    append: bool = False
     warnings: Annotated[
         tuple[Annotated[str, Meta(max_length=1000)], ...], Meta(max_length=MAX_WARNINGS)
     ] = ()
 
+    def number_of(self, job_id: JobId) -> int:
+        """Numbered tasks have the numbers after their array's, which no other job is given."""
+        if self.numbered_tasks and self.array and job_id.task is not None:
+            return job_id.job + 1 + job_id.task - self.array.span.start
+        return job_id.job
 
-def expand_path(pattern: bytes, job_id: JobId) -> bytes:
-    """Fill in `%j` (the job's number), `%a` (the task's index, or 0) and `%%`."""
-    values = {b"j": b"%d" % job_id.job, b"a": b"%d" % (job_id.task or 0), b"%": b"%"}
-    return re.sub(rb"%([ja%])", lambda match: values[match[1]], pattern)
+    @property
+    def numbers_taken(self) -> int:
+        return 1 + (len(self.array.span) if self.numbered_tasks and self.array else 0)

@@ -31,7 +31,7 @@ def submit(
         )
     dependencies.check(spec, parents)
     record = JobRecord(cluster.next_number, caller.user, spec, now, "owner" if spec.hold else None)
-    cluster.next_number += 1
+    cluster.next_number += spec.numbers_taken
     job = cluster.jobs[record.number] = Job(record)
     cluster.save_job(job)
     observe(cluster, job)

@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 from cosched.core.attempt import AttemptId, Inventory, Share
 from cosched.core.hardware import Hardware
 from cosched.core.job import User
-from cosched.core.spec import JobSpec
+from cosched.core.spec import JobSpec, SignalTarget
 from cosched.net.calls import MAX_MESSAGE_BYTES, Reply, RunStep
 from cosched.net.views import Enforcement
 from cosched.usage import JobUsage, NodeUsage
@@ -117,6 +117,13 @@ class ForgetOrder(_Message, frozen=True):
     attempt: AttemptId
 
 
+class SignalOrder(_Message, frozen=True):
+    session: str
+    attempt: AttemptId
+    number: int
+    target: SignalTarget
+
+
 class StepOrder(_Message, frozen=True):
     session: str
     ticket: str
@@ -124,5 +131,5 @@ class StepOrder(_Message, frozen=True):
 
 
 Upward = Hello | Report | News | Relay | Answer
-Order = LaunchOrder | AssignOrder | StopOrder | ForgetOrder | StepOrder
+Order = LaunchOrder | AssignOrder | StopOrder | ForgetOrder | SignalOrder | StepOrder
 Downward = Welcome | Identify | Refused | Answer | Order

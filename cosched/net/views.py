@@ -2,9 +2,10 @@
 
 from msgspec import Struct
 
-from cosched.core.attempt import Share
+from cosched.core.attempt import Measured, Share
 from cosched.core.job import Caller, State
 from cosched.core.request import Request
+from cosched.core.spec import Dependency
 from cosched.usage import JobUsage
 
 
@@ -27,8 +28,11 @@ class JobView(Struct, frozen=True, kw_only=True):
     """A job, a whole array, or one task. Amounts are those asked for one task."""
 
     id: str
+    # The job's number, or the task's own in an array that was submitted as Slurm's.
+    number: int = 0
     name: str
     user: str
+    uid: int | None = None
     state: State
     reason: str = ""
     exit_code: int | None = None
@@ -41,11 +45,18 @@ class JobView(Struct, frozen=True, kw_only=True):
     request: Request
     no_freeze: bool
     preemptible: bool = False
+    filler: bool = False
+    # It is running as a filler: its cores and GPUs are not its own.
+    filling: bool = False
+    requeue: bool = False
+    comment: str = ""
+    dependencies: tuple[Dependency, ...] = ()
     priority: int
     queue: str | None
     account: str | None
     # Unix times.
     submitted_at: float
+    begin_at: float | None = None
     started_at: float | None = None
     ended_at: float | None = None
     elapsed_s: float | None = None
@@ -63,6 +74,9 @@ class JobView(Struct, frozen=True, kw_only=True):
     usage: JobUsage | None = None
     cpu_s: float | None = None
     peak_memory_mib: int | None = None
+    measured: Measured | None = None
+    # The latest decisions that measurements led to: a time and a sentence.
+    events: tuple[tuple[float, str], ...] = ()
     # Whether the cluster has emulated nodes.
     emulated: bool = False
     # Only for the owner and administrators.
@@ -83,6 +97,7 @@ class Enforcement(Struct, frozen=True):
     cores: str  # "cpuset", or only "affinity"
     memory: str  # "cgroup", or only "watchdog"
     gpus: str  # "device rules", or only "environment"
+    fillers: str = "declined"  # "idle priority", or "declined" for want of a cpu cgroup
 
 
 class GpuView(Struct, frozen=True, kw_only=True):
@@ -96,6 +111,12 @@ class GpuView(Struct, frozen=True, kw_only=True):
     memory_used_mib: int | None
     power_w: float | None
     fault: str | None
+    # For how long the jobs that hold it have left it idle, once that is a whole window.
+    idle_s: float | None = None
+    # The job that runs on it meanwhile.
+    filler: str | None = None
+    # Held by processes outside any job. That part of the device is given to no job.
+    foreign_memory_mib: int = 0
 
 
 class NodeJobView(Struct, frozen=True, kw_only=True):
@@ -108,6 +129,8 @@ class NodeJobView(Struct, frozen=True, kw_only=True):
     gpu_uuids: tuple[str, ...]
     memory_mib: int
     usage: JobUsage | None
+    # Its cores and GPUs are not its own, and do not count as allocated.
+    filling: bool = False
 
 
 class NodeView(Struct, frozen=True, kw_only=True):
@@ -130,7 +153,7 @@ class NodeView(Struct, frozen=True, kw_only=True):
     physical_cores: int
     numa_nodes: int
     # A letter for each core, SMT siblings together: C for a CPU job, L if it is lent to one, G for
-    # a GPU job, r if it is reserved, or a dot.
+    # a GPU job, r if it is reserved, F if a filler runs on it, whoever holds it, or a dot.
     core_map: str
     gpu_devices: tuple[GpuView, ...]
     # Named devices: (allocated, installed) for each kind.
@@ -138,6 +161,11 @@ class NodeView(Struct, frozen=True, kw_only=True):
     jobs: tuple[NodeJobView, ...]
     enforcement: Enforcement | None
     agent_pid: int | None
+    # Cores that are allocated but measured idle and have no filler, and cores that have one.
+    cores_idle: int = 0
+    cores_filled: int = 0
+    # What other nodes call it.
+    address: str = ""
 
 
 class ClusterView(Struct, frozen=True):

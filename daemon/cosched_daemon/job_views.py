@@ -12,7 +12,8 @@ from cosched.core.errors import CoschedError
 from cosched.core.explain import Explainer, is_held
 from cosched.core.job import Caller, Job, JobRecord, State, Task, bit_of, set_bits
 from cosched.core.shortage import describe
-from cosched.core.spec import JobId, expand_path
+from cosched.core.spec import JobId
+from cosched.log_paths import expand_path
 from cosched.net.calls import PAGE
 from cosched.net.views import Explanation, JobView
 from cosched.usage import JobUsage
@@ -69,7 +70,8 @@ class JobViews:
         if job and view.state is State.FROZEN and job_id in job.live:
             return Explanation(view, tuple(self._explainer.about_frozen(job.live[job_id])))
         if job is None or not job.waiting & job.mask(job_id):
-            return Explanation(view, ())
+            task = job.live.get(job_id) if job else None
+            return Explanation(view, tuple(self._explainer.about_running(task) if task else ()))
         _, sentence = self._explainer.waiting(job, job_id)
         lines = [
             f"{sentence[0].upper()}{sentence[1:]}.",
@@ -140,6 +142,7 @@ class JobViews:
                 state=State.HELD if is_held(job, task_id) else State.PENDING,
                 reason=self._explainer.waiting(job, task_id)[0],
                 attempts=task.attempts if task else 0,
+                events=task.events if task else (),
             )
         dropped = Task(
             task_id, State.CANCELLED, reason=record.drop_reason, ended_at=record.ended_at
@@ -163,6 +166,9 @@ class JobViews:
             usage=self._usage(task),
             cpu_s=round(task.cpu_s, 3) if measured else None,
             peak_memory_mib=task.peak_memory_mib if measured else None,
+            measured=task.measured if measured else None,
+            filling=task.state is State.RUNNING and task.shares[0].filling,
+            events=task.events,
         )
 
     def _view(
@@ -177,14 +183,17 @@ class JobViews:
         if may_touch(self._caller, record.owner.uid):
             fields |= {"workdir": spec.workdir, "warnings": spec.warnings}
             if "tasks" not in fields:
-                fields["stdout"] = expand_path(spec.stdout, job_id)
-                fields["stderr"] = expand_path(spec.stderr or spec.stdout, job_id)
+                head = next(iter(fields.get("nodes", ())), "")
+                fields["stdout"] = expand_path(spec.stdout, spec, job_id, head)
+                fields["stderr"] = expand_path(spec.stderr or spec.stdout, spec, job_id, head)
         if started_at is not None:
             fields["elapsed_s"] = round(max(0.0, (ended_at or self._now) - started_at), 3)
         return JobView(
             id=str(job_id),
+            number=spec.number_of(job_id),
             name=spec.name,
             user=record.owner.name,
+            uid=record.owner.uid,
             ranks=spec.request.ranks,
             cores=spec.request.cores,
             gpus=spec.request.gpus,
@@ -193,6 +202,11 @@ class JobViews:
             request=spec.request,
             no_freeze=spec.no_freeze,
             preemptible=spec.preemptible,
+            filler=spec.filler,
+            requeue=spec.requeue,
+            comment=spec.comment,
+            dependencies=spec.dependencies,
+            begin_at=spec.begin_at,
             priority=spec.priority,
             queue=spec.queue,
             account=spec.account,

@@ -11,7 +11,7 @@ from cosched.config.settings import DaemonSettings
 from cosched.core import reconcile
 from cosched.core.attempt import AttemptId, Inventory
 from cosched.core.cluster import Cluster
-from cosched.core.effects import Assign, Forget, Launch, Order, Stop
+from cosched.core.effects import Assign, Forget, Launch, Order, Signal, Stop
 from cosched.core.errors import DeniedError, UnreachableError
 from cosched.core.job import Caller
 from cosched.net import link
@@ -186,6 +186,8 @@ class Sessions:
                 )
             case Forget():
                 return link.ForgetOrder(session, order.attempt)
+            case Signal():
+                return link.SignalOrder(session, order.attempt, order.number, order.target)
             case Launch():
                 nodes = self._cluster.nodes
                 # A later event of the same turn may have ended the attempt.

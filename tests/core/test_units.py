@@ -1,7 +1,7 @@
 import pytest
 
 from cosched.core.errors import BadInputError
-from cosched.core.spec import JobId, expand_path
+from cosched.core.spec import JobId
 from cosched.core.units import format_duration, format_size, parse_duration_s, parse_size_mib
 
 
@@ -43,7 +43,3 @@ def test_formats_are_short():
 )
 def test_job_ids_in_each_spelling(text, expected):
     assert JobId.parse(text) == expected
-
-
-def test_a_log_pattern_is_expanded_once():
-    assert expand_path(b"/a%%j/%j_%a.%x", JobId(7, 3)) == b"/a%j/7_3.%x"

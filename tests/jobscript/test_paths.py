@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from cosched.core.spec import JobId, expand_path
+from cosched.core.spec import JobId, JobSpec
+from cosched.log_paths import expand_path
 from jobscript.submitting import pbs, refusal, submit, warnings
 
 
@@ -10,7 +11,7 @@ def files(line="", script="true\n", **overrides):
     """Where job 12, or its task 3, writes."""
     spec = submit(line, script, **overrides).spec
     job_id = JobId(12, 3 if spec.array else None)
-    return [expand_path(path, job_id).decode() for path in (spec.stdout, spec.stderr) if path]
+    return [expand_path(p, spec, job_id, "").decode() for p in (spec.stdout, spec.stderr) if p]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,8 @@ def test_an_unset_variable_in_a_path_is_named():
 @pytest.mark.parametrize("path", ["log", "log-%j", "log-%%a", "%x", "$PBS_JOBID", "^array_index^"])
 def test_tasks_never_share_a_file(path):
     pattern = submit(["--array", "1-2", "-N", "%a", "-o", path]).spec.stdout
-    assert expand_path(pattern, JobId(12, 1)) != expand_path(pattern, JobId(12, 2))
+    first, second = (expand_path(pattern, JobSpec(name="a"), JobId(12, i), "") for i in (1, 2))
+    assert first != second
 
 
 def test_tasks_may_all_discard_their_output():
@@ -119,3 +121,7 @@ def test_the_submitters_own_streams_are_refused(line):
 def test_errors_sent_to_standard_output_join_it():
     assert files("-o log -e /dev/stdout") == ["/proj/run/log"]
     assert files("", pbs("-N fit", "-e /dev/stdout")) == ["/proj/run/fit.o12"]
+
+
+def test_a_log_pattern_is_expanded_once():
+    assert expand_path(b"/a%%j/%j_%a.%x", JobSpec(name="a"), JobId(7, 3), "") == b"/a%j/7_3.%x"
