@@ -1,11 +1,16 @@
 """One try at running a task: what it is given on each node, and how it ends there."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from operator import add
+from typing import Literal, NamedTuple, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cosched.core.hardware import Device
 from cosched.core.spec import JobId
+
+_N = TypeVar("_N", int, float)
 
 
 class AttemptId(NamedTuple):
@@ -47,7 +52,6 @@ Cause = Literal[
     "user_fault",  # it could not start, and would not elsewhere
     "node_fault",  # it could not start here; none of the job's code has run
     "evicted",  # the agent sent it back to the queue, and nobody is at fault
-    "idle",  # it left its GPUs idle for longer than the site allows
     "lost",  # it may have run, and nobody saw it end
 ]
 
@@ -64,6 +68,28 @@ class Measured(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # How many of its devices it ever computed on.
     gpus_used: int | None = None
 
+    def beside(self, other: "Measured", gpus: int, other_gpus: int) -> "Measured":
+        """Over the nodes of both, which hold these many GPUs."""
+        cores = _both(add, self.peak_cores, other.peak_cores)
+        if not (gpus and other_gpus):
+            return replace(self if gpus else other, peak_cores=cores)
+
+        def mean(mine: float, theirs: float) -> float:
+            return (mine * gpus + theirs * other_gpus) / (gpus + other_gpus)
+
+        return Measured(
+            peak_cores=cores,
+            gpu_utilisation_percent=_both(
+                mean, self.gpu_utilisation_percent, other.gpu_utilisation_percent
+            ),
+            peak_gpu_memory_mib=_both(max, self.peak_gpu_memory_mib, other.peak_gpu_memory_mib),
+            gpus_used=_both(add, self.gpus_used, other.gpus_used),
+        )
+
+
+def _both(combine: Callable[[_N, _N], _N], first: _N | None, second: _N | None) -> _N | None:
+    return None if first is None or second is None else combine(first, second)
+
 
 class Ending(Struct, frozen=True, omit_defaults=True):
     """An agent's word that no process of the attempt is left on its node."""
@@ -77,6 +103,8 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     # How long ago it ended. A duration needs no agreement between the nodes' clocks.
     age_s: float = 0
     measured: Measured = Measured()
+    # Why the node should take no more jobs, if its epilog has failed.
+    fault: str = ""
 
 
 class Inventory(Struct, frozen=True, kw_only=True, omit_defaults=True):

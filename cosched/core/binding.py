@@ -27,8 +27,8 @@ def choose_gpus(node: Node, room: Room, parts: Sequence[Part], mix: Mix) -> list
     [(_, group, chunks)] = parts
     for _ in range(chunks * group.gpus):
         gpu = _best_gpu(node, left, group, [gpu for gpu, _ in chosen], mix)
-        left.add_gpus({gpu.uuid: group.gpu_milli}, -1)
-        chosen.append((gpu, group.gpu_milli))
+        left.add_gpus({gpu.uuid: group.milli_of(gpu)}, -1)
+        chosen.append((gpu, group.milli_of(gpu)))
     return chosen
 
 

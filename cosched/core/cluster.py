@@ -5,6 +5,7 @@ A verb that raises has changed nothing.
 """
 
 import bisect
+import heapq
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -14,8 +15,8 @@ from cosched.core.attempt import AttemptId
 from cosched.core.effects import Effects
 from cosched.core.fairshare import FairShare, Usage
 from cosched.core.fragmentation import Mix
-from cosched.core.job import Job, Task
-from cosched.core.node import Node, Tenant
+from cosched.core.job import Job, Kind, Task
+from cosched.core.node import Clash, Node, Tenant
 from cosched.core.policy import Policy
 from cosched.core.pool import Pool
 from cosched.core.queue import Queue
@@ -50,7 +51,15 @@ class Cluster:
         # Every tenant, by when its walltime ends and then by arrival.
         self.endings: list[tuple[float, int, Tenant]] = []
         self.frozen: dict[Tenant, None] = {}
+        # Those that may be requeued to make room, which includes every filler.
         self.preemptible: dict[Tenant, None] = {}
+        self.fillers: dict[Tenant, None] = {}
+        # The nodes that have changed or reported since the last pass.
+        self.touched: dict[Node, None] = {}
+        # By the kinds of owner and neighbour.
+        self.clashes: dict[tuple[Kind, Kind], Clash] = {}
+        # A heap of the times at which jobs may begin, with their numbers.
+        self.deferred: list[tuple[float, int]] = []
         # Cores and thousandths of GPUs in use, by user and queue.
         self.cores_in_queue: Counter[tuple[str, str | None]] = Counter()
         self.gpus_in_queue: Counter[tuple[str, str | None]] = Counter()
@@ -85,14 +94,30 @@ class Cluster:
         job = self.jobs[attempt.task.job]
         return job, job.live[attempt.task]
 
-    def gpu_faults(self) -> int:
-        return sum(len(node.gpu_faults) for node in self.nodes.values())
+    def note(self, task: Task, sentence: str, at: float) -> None:
+        if task.note(at, sentence):
+            self.save_task(task)
+
+    def defer(self, job: Job, now: float) -> None:
+        """Call when a job is new or its `begin_at` changes, before it is offered to the queue."""
+        begin_at = job.spec.begin_at or now
+        job.early = begin_at > now
+        if job.early:
+            heapq.heappush(self.deferred, (begin_at, job.number))
+
+    def release_deferred(self, now: float) -> None:
+        while self.deferred and self.deferred[0][0] <= now:
+            job = self.jobs.get(heapq.heappop(self.deferred)[1])
+            if job and (job.spec.begin_at or now) <= now:
+                job.early = False
+                self.queue.offer(job)
 
     def admit(self, tenant: Tenant, now: float) -> None:
         task, job, node = tenant.task, tenant.job, self.nodes[tenant.share.node]
         tenant.freezable = (
             self.policy.lend
             and job.may_freeze
+            and not tenant.share.filling
             and len(task.shares) == 1
             and task.verdict is None
             and task.frozen_s < self.policy.max_frozen_s
@@ -102,8 +127,10 @@ class Cluster:
         self._index_ending(tenant)
         if tenant.frozen:
             self.frozen[tenant] = None
-        if job.spec.preemptible:
+        if job.spec.preemptible or tenant.share.filling:
             self.preemptible[tenant] = None
+        if tenant.share.filling:
+            self.fillers[tenant] = None
         self._count_in(tenant, 1, now)
 
     def dismiss(self, tenant: Tenant, now: float) -> None:
@@ -111,6 +138,7 @@ class Cluster:
         self._unindex_ending(tenant)
         self.frozen.pop(tenant, None)
         self.preemptible.pop(tenant, None)
+        self.fillers.pop(tenant, None)
         self._count_in(tenant, -1, now)
 
     def mark_ending(self, tenant: Tenant, now: float) -> None:
@@ -147,7 +175,7 @@ class Cluster:
         self._surveyed = False
 
     def uninstall(self, name: str) -> None:
-        del self.nodes[name]
+        self.touched.pop(self.nodes.pop(name), None)
         self.installed.remove(name)
         self.free.remove(name)
         self.effects.nodes[name] = None
@@ -189,12 +217,16 @@ class Cluster:
         cores, gpu_milli = sign * len(share.cores), sign * sum(share.gpu_milli.values())
         self.cores_in_queue[record.owner.name, record.spec.queue] += cores
         self.gpus_in_queue[record.owner.name, record.spec.queue] += gpu_milli
-        held = 0 if tenant.frozen else cores, gpu_milli, sign * share.memory_mib
+        held = (
+            sign * len(tenant.held_cores),
+            0 if share.filling else gpu_milli,
+            sign * share.memory_mib,
+        )
         for usage in self.fair_share.charge(record.owner.name, record.spec.account, held, now):
             self.effects.usage[usage.name] = usage
 
     def _publish(self, node: Node) -> None:
-        self.stranding.changed[node] = None
+        self.touched[node] = None
         if node.state == "up":
             self.free.put(node.room)
         else:

@@ -34,9 +34,13 @@ class Topology:
         """For a job that moves: its old cores, else their NUMA nodes, where its memory is."""
         if free.issuperset(old):
             return tuple(old)
-        domains = {core.numa for core in self._cores if core.id in old}
-        nearby = {core.id for core in self._cores if core.numa in domains} & free
+        nearby = self.numa_of(old) & free
         return self.choose(nearby if len(nearby) >= len(old) else free, len(old))
+
+    def numa_of(self, cores: Sequence[int]) -> set[int]:
+        """Every core of the NUMA nodes that these are in."""
+        domains = {core.numa for core in self._cores if core.id in cores}
+        return {core.id for core in self._cores if core.numa in domains}
 
     def _take(self, free: set[int], count: int, avoid: Collection[int]) -> list[int]:
         """Up to `count` cores, from as few NUMA nodes as will do."""

@@ -15,6 +15,8 @@ class Launch:
     attempt: AttemptId
     job: JobRecord
     shares: tuple[Share, ...]
+    # It can give way to a job that it slows.
+    yields: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +24,8 @@ class Stop:
     node: str
     attempt: AttemptId
     reason: str
+    # With only a short grace: it is a filler, and in another job's way.
+    hurry: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +37,7 @@ class Assign:
     number: int
     cores: tuple[int, ...] | None
     reason: str
+    filling: bool = False
 
 
 @dataclass(frozen=True, slots=True)

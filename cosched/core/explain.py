@@ -8,10 +8,10 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from cosched.core import backfill, lending, starting
+from cosched.core import backfill, clashes, explain_filling, lending, starting
 from cosched.core.backfill import Reservation
 from cosched.core.cluster import Cluster
-from cosched.core.job import Job, JobRecord, Task
+from cosched.core.job import Job, JobRecord, State, Task
 from cosched.core.limits import over_limit
 from cosched.core.placement import in_order, place
 from cosched.core.queue import Head, Lane, Shape
@@ -33,7 +33,7 @@ class Explainer:
         self._now = now
         self._views = Views(cluster)
         self._room_beside: dict[tuple[Shape, tuple[int, ...]], bool] = {}
-        self._by_shape: dict[tuple[Request, bool, bool], tuple[str, str] | None] = {}
+        self._by_shape: dict[object, tuple[str, str] | None] = {}
 
     def waiting(self, job: Job, target: JobId) -> tuple[str, str]:
         """A few words and a sentence, for the waiting tasks that `target` stands for."""
@@ -43,6 +43,9 @@ class Explainer:
             by_owner = (job.record.held_by or next(holders)) == "owner"
             held = f"held by {'its owner' if by_owner else 'an administrator'}"
             return held, f"it is {held}; `cosched release {target}` lets it start"
+        if job.early:
+            wait = format_duration((job.spec.begin_at or 0) - self._now)
+            return "start time", f"it was asked not to begin for another {wait}"
         gated = 0
         for tasks in job.gated.values():
             gated |= tasks
@@ -59,25 +62,29 @@ class Explainer:
                 "queue limit",
                 f"queue {job.spec.queue} lets one user hold {limit_passed} at a time",
             )
-        key = shape.request, shape.can_freeze, shape.can_evict
-        if key not in self._by_shape:
-            self._by_shape[key] = self._for_resources(shape)
-        return self._by_shape[key] or self._behind_reservation(job, shape)
+        if shape.key not in self._by_shape:
+            self._by_shape[shape.key] = self._for_resources(shape)
+        return self._by_shape[shape.key] or self._behind_reservation(job, shape)
 
     def running(self, task: Task) -> str:
         """Empty if there is nothing to remark."""
         nodes = self._cluster.nodes
         silent = _some([name for name in sorted(task.occupied) if not nodes[name].connected])
         remarks = [f"ending: {task.reason or task.verdict}" if task.verdict else task.reason]
+        if task.verdict is None and task.frozen_at is None:
+            remarks += explain_filling.remarks(self._cluster, task)
         return "; ".join(filter(None, [*remarks, silent and f"no word from {silent}"]))
 
     def about_running(self, task: Task) -> Iterator[str]:
-        if task.shares and task.shares[0].filling:
-            yield "It is a filler, and gets only the cycles that other jobs leave."
+        if task.state is State.RUNNING and task.verdict is None:
+            yield from explain_filling.about_running(self._cluster, task)
 
     def about_frozen(self, task: Task) -> Iterator[str]:
         share = task.shares[0]
         node = self._cluster.nodes[share.node]
+        if not node.tenants[task.attempt].owed:
+            yield from explain_filling.about_set_aside(self._cluster, node, task, self._now)
+            return
         missing = len(share.cores) - node.room.cores
         delay_s = lending.thaw_delay_s(node, missing - node.room.owed_cores, self._now)
         when = f", in {format_duration(delay_s)} at most by walltimes" if delay_s < math.inf else ""
@@ -101,6 +108,14 @@ class Explainer:
         for node in islice((node for node in able if node.state != "up"), _NAMED):
             reason = f" ({node.record.drain_reason})" if node.record.drain_reason else ""
             yield f"Node {node.record.name} is {node.state}{reason}."
+        yield from explain_filling.about_withheld(cluster, job)
+        if job.may_fill:
+            outlasted = [
+                plan
+                for _, plan in self._plans_ahead(job, shape)
+                if not plan.allows(job.spec.walltime_s, self._now)
+            ]
+            yield from explain_filling.about_waiting(cluster, self._views, job, outlasted)
         if plan := self._plan_behind_heads(job, shape):
             if blockers := list(dict.fromkeys(tenant.task.id for tenant in plan.in_the_way)):
                 yield f"In its way: {plural(len(blockers), 'job')} ({_some(blockers)})."
@@ -121,13 +136,26 @@ class Explainer:
             )
             return "kept for GPUs", f"what is free is kept for GPU jobs{advice}"
         rooms = list(cluster.free.rooms.values())
+        if shape.kind and (shape.can_freeze or shape.can_evict):
+            for name, (owner, clash) in clashes.gpu_jobs_slowed_by(cluster, shape.kind).items():
+                if name in cluster.free.rooms and place(
+                    request, in_order([cluster.free.rooms[name]])
+                ):
+                    return f"kept apart from job {owner.task.id}", (
+                        f"it fits on {name}, but a job of its name and user slowed one like job "
+                        f"{owner.task.id} there by {clash.slowdown:.0%}"
+                    )
         if place(request, in_order(rooms)) and any(room.owed_cores for room in rooms):
             return "behind frozen jobs", "the free cores are kept for frozen jobs to go on"
-        some_are_out = len(rooms) < len(cluster.nodes) or cluster.gpu_faults()
+        withheld = sum(len(node.withheld) for node in cluster.nodes.values())
+        some_are_out = len(rooms) < len(cluster.nodes) or withheld
         if some_are_out and not backfill.reserve(cluster, self._views, shape, self._now):
             states = Counter(node.state for node in cluster.nodes.values() if node.state != "up")
             out = [f"{plural(count, 'node')} {state}" for state, count in states.items()]
-            out += [f"{plural(cluster.gpu_faults(), 'GPU')} faulty"] * bool(cluster.gpu_faults())
+            faulty = sum(len(node.gpu_faults) for node in cluster.nodes.values())
+            out += [f"{plural(faulty, 'GPU')} faulty"] * bool(faulty)
+            if taken := withheld - faulty:
+                out.append(f"{plural(taken, 'GPU')} in use outside any job")
             return "nodes out of service", f"it needs what is out of service: {', '.join(out)}"
         view = backfill.future_view(self._views, shape, honour_reserve=False)
         resource, sentence = short_now([view(room) for room in rooms], request)

@@ -6,7 +6,8 @@ are stored: a new field needs a default.
 
 from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
-from typing import Literal
+from operator import itemgetter
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -32,6 +33,15 @@ class State(StrEnum):
 
 
 Holder = Literal["owner", "administrator"]
+_EVENTS_KEPT = 20
+
+
+class Kind(NamedTuple):
+    """Jobs of one kind are taken to run the same program."""
+
+    user: str
+    name: str
+    wants_gpus: bool
 
 
 class User(Struct, frozen=True):
@@ -79,6 +89,15 @@ class Task(Struct, omit_defaults=True):
     measured: Measured | None = None
     # The latest decisions that measurements led to, over all its attempts: a time and a sentence.
     events: tuple[tuple[float, str], ...] = ()
+
+    def note(self, at: float, sentence: str) -> bool:
+        """False if that is no news."""
+        before = self.events
+        if (at, sentence) not in before:
+            self.events = tuple(sorted((*before, (at, sentence)), key=itemgetter(0)))[
+                -_EVENTS_KEPT:
+            ]
+        return self.events != before
 
     def end_freeze(self, now: float) -> None:
         if self.frozen_at is not None:
@@ -133,6 +152,10 @@ class Job:
         # If it also lands on one node. A frozen job would idle its devices.
         devices = self.wants_gpus or any(group.devices for group in request.groups)
         self.may_freeze = not (devices or request.exclusive or self.spec.no_freeze)
+        self.may_fill = self.spec.filler and fill_obstacle(self.spec) is None
+        self.kind = Kind(record.owner.name, self.spec.name, self.wants_gpus)
+        # Its `begin_at` has yet to come.
+        self.early = False
         # The tasks that have a record and have not ended.
         self.live = {task.id: task for task in live}
         running = [task.id.task or 0 for task in self.live.values() if task.state is State.RUNNING]
@@ -181,7 +204,7 @@ class Job:
         return [task for task, index in indices if octets[index // 8] >> index % 8 & 1]
 
     def next_to_start(self) -> JobId | None:
-        if not self.waiting or self.record.held_by or self.throttled:
+        if not self.waiting or self.record.held_by or self.early or self.throttled:
             return None
         if self.unmet and any(parent not in self.gated for parent in self.unmet):
             return None
@@ -189,6 +212,18 @@ class Job:
         for gated in self.gated.values():
             ready &= ~gated
         return self.task_id((ready & -ready).bit_length() - 1) if ready else None
+
+
+def fill_obstacle(spec: JobSpec) -> str | None:
+    """Why the job could never run as a filler."""
+    first, *others = spec.request.groups
+    if spec.request.exclusive:
+        return "it is exclusive"
+    if spec.no_freeze:
+        return "it may not be frozen"
+    if others or (first.count > 1 and first.own_node):
+        return "its parts are unlike" if others else "it spans nodes"
+    return "it asks for a named device" if first.devices else None
 
 
 def bit_of(task_id: JobId) -> int:

@@ -9,10 +9,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from cosched.core import orders
+from cosched.core import lifecycle, orders
+from cosched.core.attempt import Share
 from cosched.core.cluster import Cluster
 from cosched.core.hardware import Gpu
+from cosched.core.job import State
 from cosched.core.node import Node, Tenant
+from cosched.core.spec import JobId
 
 # A job that has been frozen for this part of `max_frozen_s` swaps with one that has been less.
 _TURN = 1 / 4
@@ -52,7 +55,7 @@ def thaw_delay_s(node: Node, cores: int, now: float) -> float:
     """How long until this many more cores come free here, if jobs take their whole walltime."""
     missing = cores + node.room.owed_cores
     for ends_at, held in sorted(
-        (t.ends_at, len(t.share.cores)) for t in node.tenants.values() if not t.frozen
+        (t.ends_at, len(t.held_cores)) for t in node.tenants.values() if t.held_cores
     ):
         missing -= held
         if missing <= 0:
@@ -89,22 +92,27 @@ def make_way(cluster: Cluster, node: Node, gpus: Sequence[Gpu], cores: int, now:
             new = tuple(
                 sorted((set(old) - given).union(node.topology.choose(elsewhere, len(given))))
             )
-        _resettle(cluster, tenant, new, now)
+        resettle(cluster, tenant, replace(tenant.share, cores=new), now)
 
 
 def mark_overdue(cluster: Cluster, now: float) -> None:
     limit_s = cluster.policy.max_frozen_s
-    late = [t for t in cluster.frozen if not t.overdue and t.task.frozen_for(now) >= limit_s]
+    late = [
+        tenant
+        for tenant in cluster.frozen
+        if not (tenant.overdue or tenant.share.filling) and tenant.task.frozen_for(now) >= limit_s
+    ]
     with cluster.changing(late, now):
         for tenant in late:
-            tenant.overdue = True
+            tenant.overdue, tenant.apart = True, False
 
 
 def thaw(cluster: Cluster, now: float) -> None:
     """The longest frozen first. Smaller ones may pass it, unless it is overdue."""
     turn_s = _TURN * cluster.policy.max_frozen_s
     closed = set()
-    for tenant in sorted(cluster.frozen, key=lambda t: -t.task.frozen_for(now)):
+    owed = [tenant for tenant in cluster.frozen if tenant.owed]
+    for tenant in sorted(owed, key=lambda t: -t.task.frozen_for(now)):
         task, node = tenant.task, cluster.nodes[tenant.share.node]
         if node in closed or not node.connected or node.strays or task.verdict is not None:
             continue
@@ -117,21 +125,48 @@ def thaw(cluster: Cluster, now: float) -> None:
                 freeze(cluster, swap[1], f"taking its turn after job {task.id}", now)
                 missing = 0
         if missing <= 0:
-            _resettle(
-                cluster, tenant, node.topology.choose_like(node.free_cores, tenant.share.cores), now
-            )
+            cores = node.topology.choose_like(node.free_cores, tenant.share.cores)
+            resettle(cluster, tenant, replace(tenant.share, cores=cores), now)
             cluster.queue.wake()
         elif tenant.overdue:
             closed.add(node)
 
 
-def _resettle(cluster: Cluster, tenant: Tenant, cores: tuple[int, ...], now: float) -> None:
+def displace(cluster: Cluster, share: Share, taker: JobId, now: float) -> None:
+    """Call before a share is taken. Nothing has been measured of its job, so fillers make way."""
+    for filler in cluster.nodes[share.node].fillers() if cluster.fillers else ():
+        if filler.task.id == taker:
+            continue
+        if filler.share.gpu_milli.keys() & share.gpu_milli.keys():
+            requeue(cluster, filler, f"job {taker} took the GPU that it was filling", now)
+        elif not filler.frozen and set(filler.share.cores).intersection(share.cores):
+            set_aside(cluster, filler, f"job {taker} took the cores that it was filling", now)
+
+
+def set_aside(cluster: Cluster, tenant: Tenant, reason: str, now: float) -> None:
+    """Freeze it. One that has yet to start cannot be frozen, and has no work to lose."""
+    if tenant.confirmed < 0:
+        requeue(cluster, tenant, reason, now)
+    elif tenant.task.verdict is None:
+        cluster.note(tenant.task, f"It was frozen: {reason}.", now)
+        freeze(cluster, [tenant], reason, now)
+
+
+def requeue(cluster: Cluster, tenant: Tenant, reason: str, now: float) -> None:
+    if tenant.task.verdict is None:
+        cluster.note(tenant.task, f"It was requeued: {reason}.", now)
+        lifecycle.stop(cluster, tenant.task, State.PENDING, f"requeued: {reason}", now)
+
+
+def resettle(cluster: Cluster, tenant: Tenant, share: Share, now: float) -> None:
+    """Let it run on this share, be it frozen or running elsewhere on the node."""
     task, was_frozen = tenant.task, tenant.frozen
+    if not share.filling:
+        displace(cluster, share, task.id, now)
     with cluster.changing([tenant], now):
         task.end_freeze(now)
         task.reason = ""
-        tenant.overdue = False
-        tenant.share = replace(tenant.share, cores=cores)
-        task.shares = (tenant.share,)
+        tenant.overdue = tenant.apart = False
+        tenant.take(share, now)
     orders.revise(cluster, tenant, was_frozen=was_frozen)
     cluster.save_task(task)

@@ -5,7 +5,7 @@ verdict stands, so a cancel that races with an exit frees everything once.
 """
 
 from cosched.core import orders
-from cosched.core.attempt import AttemptId, Ending, Share
+from cosched.core.attempt import AttemptId, Ending, Measured, Share
 from cosched.core.cluster import Cluster
 from cosched.core.job import Job, State, Task, set_bits
 from cosched.core.node import Node, Tenant
@@ -24,6 +24,7 @@ def start(
         attempts=earlier.attempts + 1,
         node_faults=earlier.node_faults,
         stranded_gpu_s=earlier.stranded_gpu_s,
+        events=earlier.events,
         shares=shares,
         occupied={share.node for share in shares},
         started_at=now,
@@ -79,7 +80,12 @@ def vacate(cluster: Cluster, node: Node, attempt: AttemptId, ending: Ending, now
     cluster.dismiss(tenant, now)
     cluster.queue.wake()
     orders.let_go(cluster, node, tenant)
+    if tenant.share.filling:
+        orders.send_held_back(cluster, node)
     task.end_freeze(now - ending.age_s)
+    _add_measured(task, tenant.share, ending.measured)
+    if ending.cause == "evicted":
+        task.note(now - ending.age_s, f"It was {ending.message}.")
     task.occupied.remove(name)
     task.cpu_s += ending.cpu_s
     task.peak_memory_mib += ending.peak_memory_mib
@@ -101,6 +107,13 @@ def vacate(cluster: Cluster, node: Node, attempt: AttemptId, ending: Ending, now
     else:
         _end_task(cluster, job, task, task.verdict, max(task.started_at or 0, now - ending.age_s))
     _after_change(cluster, job, now)
+
+
+def _add_measured(task: Task, share: Share, measured: Measured) -> None:
+    if task.measured is not None:
+        gpus = sum(len(s.gpu_milli) for s in task.shares if s.node not in task.occupied)
+        measured = task.measured.beside(measured, gpus, len(share.gpu_milli))
+    task.measured = measured
 
 
 def _overrules(task: Task, ending: Ending, now: float) -> bool:
@@ -126,6 +139,8 @@ def _judge(job: Job, task: Task, node: str, ending: Ending) -> tuple[State, str]
             return State.OUT_OF_MEMORY, ending.message + where
         case "user_fault":
             return State.FAILED, ending.message + where
+        case "evicted":
+            return State.PENDING, ending.message
     task.node_faults += 1
     never_ran = ending.cause == "node_fault"
     reason = f"{node}: {ending.message}"

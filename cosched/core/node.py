@@ -8,8 +8,19 @@ from msgspec import Struct
 from cosched.core.attempt import AttemptId, Share
 from cosched.core.cores import Topology
 from cosched.core.hardware import Hardware
-from cosched.core.job import Job, Task
+from cosched.core.job import Job, Kind, Task
+from cosched.core.request import WHOLE_GPU, milli_holding
 from cosched.core.room import Room
+from cosched.core.slack import Slack
+
+
+class Clash(Struct, frozen=True):
+    """The interference guard's finding that one kind of job slows another."""
+
+    owner: Kind
+    neighbour: Kind
+    slowdown: float
+    at: float
 
 
 class NodeRecord(Struct, omit_defaults=True):
@@ -20,6 +31,8 @@ class NodeRecord(Struct, omit_defaults=True):
     # Changes when the node reboots or loses its spool, and so its memory of what it started.
     incarnation: str
     drain_reason: str | None = None
+    # Those found here. They hold for every node.
+    clashes: tuple[Clash, ...] = ()
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +46,8 @@ class Tenant:
     freezable: bool = False
     # It is frozen, and has been for so long that it goes before GPU jobs.
     overdue: bool = False
+    # It is frozen for the sake of a job that it slows, so no cores are kept for it.
+    apart: bool = False
     # The last `Assign` that the agent has confirmed: 0 once it runs, and -1 before.
     confirmed: int = -1
 
@@ -42,12 +57,34 @@ class Tenant:
         return self.task.frozen_at is not None
 
     @property
+    def held_cores(self) -> tuple[int, ...]:
+        return () if self.frozen or self.share.filling else self.share.cores
+
+    @property
+    def owed(self) -> bool:
+        """Whether it is frozen, and due the next cores that come free."""
+        return self.frozen and not (self.share.filling or self.apart)
+
+    @property
+    def yields(self) -> bool:
+        """Whether it can give way to a GPU job: as a filler, or as a borrower of either kind."""
+        evictable = self.job.spec.preemptible and not self.job.wants_gpus
+        return self.share.filling or self.freezable or evictable
+
+    @property
     def ends_at(self) -> float:
-        """By its walltime. A job that is being stopped counts as over."""
+        """By its walltime. A job that is being stopped counts as over, and so does a filler."""
         task, walltime_s = self.task, self.job.spec.walltime_s
-        if task.verdict is not None:
+        if task.verdict is not None or self.share.filling:
             return -math.inf
-        return (task.started_at or 0) + task.frozen_s + (walltime_s or math.inf)
+        return (task.started_at or 0) + task.frozen_s + task.filled_s + (walltime_s or math.inf)
+
+    def take(self, share: Share, now: float) -> None:
+        """For a job on one node."""
+        task = self.task
+        if self.share.filling and not share.filling:
+            task.filled_s = max(0, now - (task.started_at or 0) - task.frozen_for(now))
+        self.share, task.shares = share, (share,)
 
     def count_in(self, room: Room, sign: int) -> None:
         """Take this tenant's share from the room, or with a sign of -1 give it back."""
@@ -56,9 +93,11 @@ class Tenant:
         evictable = self.job.spec.preemptible and not self.job.wants_gpus
         room.jobs += sign
         room.memory_mib -= memory_mib
+        if share.filling:
+            return
         room.evictable_mib += memory_mib if evictable else 0
         if self.task.frozen_at is not None:
-            room.owed_cores += cores
+            room.owed_cores += 0 if self.apart else cores
             room.overdue_cores += cores if self.overdue else 0
         else:
             room.cores -= cores
@@ -81,6 +120,7 @@ class Node:
         self.strays: set[AttemptId] = set()
         # Why each of these GPUs cannot take jobs, by UUID.
         self.gpu_faults: dict[str, str] = {}
+        self.slack = Slack()
         self.launch_faults_in_a_row = 0
         # Tenants that have yet to let go of cores. Nothing starts or thaws here until they have.
         self.yielding: set[AttemptId] = set()
@@ -94,15 +134,25 @@ class Node:
             return "draining" if self.tenants else "drained"
         return "cleaning" if self.strays else "up"
 
+    def fillers(self) -> list[Tenant]:
+        return [tenant for tenant in self.tenants.values() if tenant.share.filling]
+
     def recount(self) -> None:
         """From scratch, since a share may name hardware that the node has since lost."""
         hardware = self.record.hardware
         self.topology = Topology(hardware)
         self.free_cores = {core.id for core in hardware.cores}
         self.room = Room.empty(self.record.name, hardware)
-        self.room.add_gpus({uuid: self.room.gpu_milli.get(uuid, 0) for uuid in self.gpu_faults}, -1)
+        foreign = self.slack.foreign_gpu_mib
+        # Thousandths of each device that are faulty, or held by processes outside any job.
+        self.withheld = {
+            gpu.uuid: milli_holding(foreign[gpu.uuid], gpu)
+            for gpu in hardware.gpus
+            if gpu.uuid in foreign
+        } | dict.fromkeys(self.gpu_faults, WHOLE_GPU)
+        self.room.add_gpus(self.withheld, -1)
         self.cores = frozenset(self.free_cores)
-        self._gpus = frozenset(self.room.gpu_milli)
+        self._gpus = self.room.gpu_milli
         self._devices = self.room.devices
         for tenant in self.tenants.values():
             self.count_in(tenant, 1)
@@ -110,17 +160,22 @@ class Node:
     def count_in(self, tenant: Tenant, sign: int) -> None:
         room = self.room = self.room.copy()
         tenant.count_in(room, sign)
-        if not tenant.frozen:
-            if sign > 0:
-                self.free_cores.difference_update(tenant.share.cores)
-            else:
-                self.free_cores.update(self.cores.intersection(tenant.share.cores))
+        if sign > 0:
+            self.free_cores.difference_update(tenant.held_cores)
+        else:
+            self.free_cores.update(self.cores.intersection(tenant.held_cores))
+        if self.withheld:
+            # A device may be short of what was promised, so giving back is not a plain sum.
+            room.gpu_milli = self._gpus
+            for other in self.tenants.values():
+                room.add_gpus({} if other.share.filling else other.share.gpu_milli, -1)
         room.cores = len(self.free_cores)
         self.keep_to_hardware(room)
 
     def keep_to_hardware(self, room: Room) -> None:
         """A device that has failed or gone under a job does not come free when the job ends."""
-        if not self._gpus.issuperset(room.gpu_milli):
-            room.gpu_milli = {u: milli for u, milli in room.gpu_milli.items() if u in self._gpus}
+        most = self._gpus
+        if self.withheld or not room.gpu_milli.keys() <= most.keys():
+            room.gpu_milli = {u: min(m, most[u]) for u, m in room.gpu_milli.items() if u in most}
         if room.devices:
             room.devices &= self._devices

@@ -3,10 +3,13 @@
 No core is in use twice, even for a moment. When a task's cores change it gets a new revision R, and
 its agent first `Assign` 2R - 1: let go. Only when no tenant of the node has cores to let go of do
 launches follow, and `Assign` 2R: run on these. The agent reports the highest that it has obeyed.
+
+A job also waits for any filler on its GPUs to be gone.
 """
 
 from cosched.core.cluster import Cluster
 from cosched.core.effects import Assign, Launch, Stop
+from cosched.core.job import State
 from cosched.core.node import Node, Tenant
 
 
@@ -21,14 +24,28 @@ def send(cluster: Cluster, tenant: Tenant, *, launched: bool = False) -> None:
     if attempt in node.yielding:
         orders.append(Assign(name, attempt, 2 * task.revision - 1, None, task.reason))
     if task.verdict is not None:
-        orders.append(Stop(name, attempt, task.reason))
-    elif node.yielding or tenant.frozen:
+        hurry = tenant.share.filling and task.verdict is State.PENDING
+        orders.append(Stop(name, attempt, task.reason, hurry))
+    elif node.yielding or tenant.frozen or (cluster.fillers and _is_blocked(node, tenant)):
         pass
     elif task.revision:
         if tenant.confirmed < 2 * task.revision:
-            orders.append(Assign(name, attempt, 2 * task.revision, tenant.share.cores, ""))
+            cores, filling = tenant.share.cores, tenant.share.filling
+            orders.append(Assign(name, attempt, 2 * task.revision, cores, "", filling))
     elif not launched and (name != task.shares[0].node or attempt not in cluster.unready):
-        orders.append(Launch(name, attempt, tenant.job.record, task.shares))
+        orders.append(Launch(name, attempt, tenant.job.record, task.shares, tenant.yields))
+
+
+def _is_blocked(node: Node, tenant: Tenant) -> bool:
+    """By a filler that is still ending, on its GPUs or on cores that it shares with none."""
+    share = tenant.share
+    cores = set(share.cores if tenant.job.spec.no_fillers else ())
+    return not share.filling and any(
+        filler.share.gpu_milli.keys() & share.gpu_milli.keys()
+        or (not filler.frozen and cores.intersection(filler.share.cores))
+        for filler in node.fillers()
+        if filler.task.verdict is not None
+    )
 
 
 def revise(cluster: Cluster, tenant: Tenant, *, was_frozen: bool) -> None:
@@ -52,5 +69,9 @@ def confirm(cluster: Cluster, node: Node, tenant: Tenant, assignment: int) -> No
 def let_go(cluster: Cluster, node: Node, tenant: Tenant) -> None:
     if tenant.task.attempt in node.yielding:
         node.yielding.remove(tenant.task.attempt)
-        for other in () if node.yielding else node.tenants.values():
-            send(cluster, other, launched=other.confirmed >= 0)
+        send_held_back(cluster, node)
+
+
+def send_held_back(cluster: Cluster, node: Node) -> None:
+    for tenant in () if node.yielding else node.tenants.values():
+        send(cluster, tenant, launched=tenant.confirmed >= 0)

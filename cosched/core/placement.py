@@ -77,11 +77,11 @@ def gpus_taken(room: Room, part: Part, last: Room | None = None) -> dict[str, in
     """Thousandths by UUID. Shares come from the fullest devices, which leaves the most."""
     group, free, free_last = part.group, room.gpu_milli, (last or room).gpu_milli
     pieces = part.chunks * group.gpus
-    uuids = [gpu.uuid for gpu in room.gpus_for(group)] if pieces else []
+    sizes = {gpu.uuid: group.milli_of(gpu) for gpu in room.gpus_for(group)} if pieces else {}
     taken = {}
-    for uuid in sorted(uuids, key=lambda uuid: (free[uuid], free_last.get(uuid, 0))):
-        if count := min(pieces, free[uuid] // group.gpu_milli):
-            taken[uuid] = count * group.gpu_milli
+    for uuid in sorted(sizes, key=lambda uuid: (free[uuid], free_last.get(uuid, 0))):
+        if count := min(pieces, free[uuid] // sizes[uuid]):
+            taken[uuid] = count * sizes[uuid]
             pieces -= count
     return taken
 

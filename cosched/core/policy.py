@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from cosched.core.slack import Rules
+
 DEFAULT_QUEUE = "default"
+FILLER_QUEUE = "filler"
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class QueueRules:
     max_gpus: int | None = None
     no_freeze: bool = False
     preemptible: bool = False
+    filler: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,9 @@ class Policy:
     # None follows recent GPU jobs.
     cores_per_gpu: int | None = None
     max_frozen_s: int = 3600
+    slack: Rules = field(default_factory=Rules)
+    # Without their owner's leave.
+    lend_idle_gpus: bool = False
 
     # GPU jobs have a queue and a backfill reservation of their own, and go first.
     gpus_first: bool = True

@@ -1,6 +1,6 @@
 """Requeues jobs that asked for it, when that lets a queue's head start at once."""
 
-from cosched.core import backfill, lifecycle
+from cosched.core import backfill, lending, lifecycle
 from cosched.core.backfill import Reservation, narrowed_by
 from cosched.core.cluster import Cluster
 from cosched.core.job import State
@@ -14,11 +14,15 @@ def preempt(
 ) -> None:
     """For a job of higher priority, or a GPU job that wants lent cores or memory back.
 
+    Fillers make way for any job.
+
     The head's reservation then keeps the room for it while the victims end.
     """
     job = head.job
 
     def yields(tenant: Tenant) -> bool:
+        if tenant.share.filling:
+            return tenant.task.verdict is None
         if tenant.task.id in head.preempted:
             return False
         lent = job.wants_gpus and not tenant.job.wants_gpus
@@ -40,11 +44,13 @@ def preempt(
         if fits_without(fewer := [other for other in needed if other is not tenant]):
             needed = fewer
     for tenant in needed:
+        if tenant.share.filling:
+            lending.requeue(cluster, tenant, f"job {job.number} needed its place", now)
         lifecycle.stop(cluster, tenant.task, State.PENDING, f"preempted for job {job.number}", now)
         head.binds = True
         head.preempted |= {tenant.task.id}
 
 
-def _expendability(tenant: Tenant) -> tuple[int, float]:
-    """The lowest priority first, and then the least work lost."""
-    return tenant.job.spec.priority, -(tenant.task.started_at or 0)
+def _expendability(tenant: Tenant) -> tuple[bool, int, float]:
+    """Fillers first, then the lowest priority, and then the least work lost."""
+    return not tenant.share.filling, tenant.job.spec.priority, -(tenant.task.started_at or 0)

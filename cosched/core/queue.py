@@ -6,16 +6,17 @@ pass sorts or scans the waiting jobs. A job that can no longer start drops out w
 
 import heapq
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cosched.core.job import Job
+from cosched.core.job import Job, Kind
 from cosched.core.policy import Policy
 from cosched.core.request import WHOLE_GPU, Request
 from cosched.core.spec import JobId
 
 _Entry = tuple[int, int, Job]
+_Key = tuple[Request, bool, bool, bool, Kind | None]
 # Lower goes first: priority, the account's and the user's past use, and age.
 Rank = tuple[int, float, float, int]
 
@@ -33,7 +34,10 @@ class Lane(NamedTuple):
 class Shape:
     """All that placement looks at in a job."""
 
-    def __init__(self, job: Job, policy: Policy) -> None:
+    def __init__(self, job: Job, policy: Policy, kind: Kind | None = None) -> None:
+        """`kind` is for a job that is to be kept apart from some others."""
+        self.key, self.kind = _key(job, kind), kind
+        self.may_fill = job.may_fill
         self.request = request = job.spec.request
         self.cores = request.cores
         self.gpu_milli = round(request.gpus * WHOLE_GPU)
@@ -72,8 +76,11 @@ class Queue:
         # The shapes that have not been tried since they gained a job, or there was more room.
         self.awake: tuple[dict[Shape, None], dict[Shape, None]] = {}, {}
         self.heads: list[Head | None] = [None, None]
+        # The shapes that may fill, each with whether every node has yet to be tried for it.
+        self.fillers: dict[Shape, bool] = {}
         self._policy = policy
-        self._interned: dict[tuple[Request, bool, bool], Shape] = {}
+        self._wary: set[Kind] = set()
+        self._interned: dict[_Key, Shape] = {}
         self._members: dict[int, Shape] = {}
 
     @property
@@ -82,8 +89,37 @@ class Queue:
         return any(self.awake)
 
     def shape_of(self, job: Job) -> Shape:
-        shape = self._members.get(job.number) or self._interned.get(_key(job))
-        return shape or Shape(job, self._policy)
+        kind = job.kind if job.kind in self._wary else None
+        shape = self._members.get(job.number) or self._interned.get(_key(job, kind))
+        return shape or Shape(job, self._policy, kind)
+
+    def set_wary(self, kinds: set[Kind]) -> None:
+        """Jobs of these kinds get shapes of their own."""
+        new, self._wary = kinds - self._wary, kinds
+        lanes = (lane for shape in self._interned.values() for lane in shape.lanes.values())
+        heaps = (heap for lane in lanes for heap in lane.values()) if new else ()
+        jobs = [job for heap in heaps for _, _, job in heap if job.kind in new]
+        self.withdraw(jobs)
+        for job in jobs:
+            self.offer(job)
+        self.wake()
+
+    def withdraw(self, jobs: Iterable[Job]) -> None:
+        """Call before a job's spec changes, and `offer` it afterwards."""
+        gone = {job.number: job for job in jobs if job.number in self._members}
+        places = {
+            (self._members.pop(number), Lane.of(job), job.spec.walltime_s or math.inf): None
+            for number, job in gone.items()
+        }
+        for shape, lane, walltime_s in places:
+            heap = shape.lanes[lane][walltime_s]
+            kept = sorted(entry for entry in heap if entry[1] not in gone)
+            shape.jobs -= len(heap) - len(kept)
+            heap[:] = kept
+            self._prune(shape, lane, walltime_s)
+        for head in filter(None, list(self.heads)):
+            if head.job.number in gone:
+                self.depose(head)
 
     def offer(self, job: Job) -> None:
         """Call whenever a job may have become able to start, or unable."""
@@ -92,7 +128,10 @@ class Queue:
             if head and head.job is job:
                 self.depose(head)
             return
-        shape = self._interned.setdefault(_key(job), self.shape_of(job))
+        shape = self.shape_of(job)
+        self._interned[shape.key] = shape
+        if shape.may_fill:
+            self.fillers.setdefault(shape, True)
         self.shapes[shape.goes_first][shape] = None
         if (job.spec.walltime_s or math.inf) <= shape.longest_s:
             self.awake[shape.goes_first][shape] = None
@@ -151,18 +190,22 @@ class Queue:
 
     def _pop(self, shape: Shape, job: Job) -> None:
         lane, walltime_s = Lane.of(job), job.spec.walltime_s or math.inf
-        by_walltime = shape.lanes[lane]
-        heapq.heappop(by_walltime[walltime_s])
+        heapq.heappop(shape.lanes[lane][walltime_s])
         del self._members[job.number]
         shape.jobs -= 1
+        self._prune(shape, lane, walltime_s)
+
+    def _prune(self, shape: Shape, lane: Lane, walltime_s: float) -> None:
+        by_walltime = shape.lanes[lane]
         if not by_walltime[walltime_s]:
             del by_walltime[walltime_s]
         if not by_walltime:
             del shape.lanes[lane]
         if not shape.lanes:
-            del self._interned[_key(job)], self.shapes[shape.goes_first][shape]
+            del self._interned[shape.key], self.shapes[shape.goes_first][shape]
             self.awake[shape.goes_first].pop(shape, None)
+            self.fillers.pop(shape, None)
 
 
-def _key(job: Job) -> tuple[Request, bool, bool]:
-    return job.spec.request, job.may_freeze, job.spec.preemptible
+def _key(job: Job, kind: Kind | None) -> _Key:
+    return job.spec.request, job.may_freeze, job.spec.preemptible, job.may_fill, kind

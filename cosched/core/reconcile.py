@@ -7,6 +7,8 @@ administrator's.
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from cosched.core import lifecycle, orders
 from cosched.core.attempt import Ending, Inventory
 from cosched.core.cluster import Cluster
@@ -14,6 +16,7 @@ from cosched.core.effects import Forget, Stop
 from cosched.core.hardware import Hardware
 from cosched.core.job import State
 from cosched.core.node import Node, NodeRecord
+from cosched.core.slack import Slack
 
 LAUNCH_FAULTS_BEFORE_DRAIN = 3
 
@@ -35,7 +38,7 @@ def node_connected(
         ending = Ending("lost", message="the node restarted under the job")
         for attempt in [attempt for attempt in node.tenants if attempt not in known]:
             lifecycle.vacate(cluster, node, attempt, ending, now)
-    current = NodeRecord(name, hardware, address, incarnation, record.drain_reason)
+    current = replace(record, hardware=hardware, address=address, incarnation=incarnation)
     if current != record:
         with cluster.changing(list(node.tenants.values()), now):
             node.record = current
@@ -53,7 +56,7 @@ def node_connected(
 
 
 def node_disconnected(cluster: Cluster, node: Node) -> None:
-    node.connected = False
+    node.connected, node.slack = False, Slack()
     cluster.refresh(node)
 
 
@@ -96,6 +99,8 @@ def node_updated(cluster: Cluster, node: Node, news: Inventory, now: float) -> N
 
 def _count_fault(cluster: Cluster, node: Node, ending: Ending) -> None:
     """A node that fails every launch would otherwise eat the whole queue."""
+    if ending.fault:
+        _drain(cluster, node, ending.fault)
     if ending.cause != "node_fault":
         node.launch_faults_in_a_row = 0
         return

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from cosched.core.hardware import Gpu
 from cosched.core.units import MAX_MEMORY_MIB
 
 WHOLE_GPU = 1000
@@ -46,6 +47,12 @@ class Group(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def threads_per_rank(self) -> int:
         return self.threads or max(1, self.cores // self.ranks)
 
+    def milli_of(self, gpu: Gpu) -> int:
+        """How much of this device one of the `gpus` takes: more than all, if it is too small."""
+        if self.gpu_memory_mib is None:
+            return self.gpu_milli
+        return max(self.gpu_milli, milli_holding(self.gpu_memory_mib, gpu))
+
 
 class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The job's script runs on the node of the first chunk."""
@@ -77,6 +84,10 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """None where the number depends on placement."""
         free_chunks = sum(group.count for group in self.groups if not group.own_node)
         return sum(group.count for group in self.groups) if free_chunks <= 1 else None
+
+
+def milli_holding(memory_mib: int, gpu: Gpu) -> int:
+    return -(-memory_mib * WHOLE_GPU // gpu.memory_mib) if gpu.memory_mib else WHOLE_GPU + 1
 
 
 def whole_gpus(milli: int) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from cosched.core import dependencies, lifecycle
+from cosched.core import clashes, dependencies, lifecycle
 from cosched.core.cluster import Cluster
 from cosched.core.fairshare import Usage
 from cosched.core.job import Job, State
@@ -25,12 +25,14 @@ def restore(
     for record in nodes:
         cluster.install(Node(record))
     cluster.survey()
+    clashes.recall(cluster, now)
     cluster.jobs = {number: job for number, job in sorted(jobs.items()) if not job.ended}
     for job in list(cluster.jobs.values()):
         for task in job.live.values():
             if task.state is State.RUNNING:
                 lifecycle.occupy(cluster, job, task, now)
         observe(cluster, job)
+        cluster.defer(job, now)
         if all(dependency.on.job in jobs for dependency in job.spec.dependencies):
             dependencies.attach(cluster, job, jobs, now)
         else:

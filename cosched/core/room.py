@@ -94,14 +94,14 @@ class Room:
         return [
             gpu
             for gpu in self.hardware.gpus
-            if self.gpu_milli.get(gpu.uuid, 0) >= group.gpu_milli
+            if self.gpu_milli.get(gpu.uuid, 0) >= group.milli_of(gpu)
             and (group.gpu_model is None or model_matches(group.gpu_model, gpu.model))
         ]
 
     def gpu_pieces(self, group: Group) -> int:
-        if group.gpu_model is None:
+        if group.gpu_model is None and group.gpu_memory_mib is None:
             return sum([milli // group.gpu_milli for milli in self.gpu_milli.values()])
-        return sum(self.gpu_milli[gpu.uuid] // group.gpu_milli for gpu in self.gpus_for(group))
+        return sum(self.gpu_milli[gpu.uuid] // group.milli_of(gpu) for gpu in self.gpus_for(group))
 
     def devices_of(self, kind: str) -> list[Device]:
         return [d for d in self.hardware.devices if d.kind == kind and d in self.devices]
@@ -110,6 +110,8 @@ class Room:
         """How many of the group's chunks fit."""
         chunks = min(self.cores // group.cores, self.memory_mib // (group.memory_mib or 1))
         if chunks <= 0 or (group.host is not None and group.host != self.node):
+            return 0
+        if self.node in group.excluded_hosts:
             return 0
         if group.gpus:
             chunks = min(chunks, self.gpu_pieces(group) // group.gpus)

@@ -1,4 +1,4 @@
-"""A scheduling pass: GPU jobs, then frozen jobs, then CPU jobs.
+"""A scheduling pass: GPU jobs, then frozen jobs, then CPU jobs, and fillers in what is left idle.
 
 Each of the two queues starts jobs in order until one does not fit. That one becomes its head and
 gets a reservation, which the rest backfill around. CPU jobs also work around the GPU queue's
@@ -7,7 +7,7 @@ reservation. GPU jobs work around the CPU queue's only when they would otherwise
 
 import math
 
-from cosched.core import backfill, dependencies, lending, starting
+from cosched.core import backfill, dependencies, filling, lending, parting, starting
 from cosched.core.backfill import Reservation
 from cosched.core.cluster import Cluster
 from cosched.core.job import Job
@@ -29,15 +29,23 @@ def schedule(cluster: Cluster, now: float) -> None:
     """Call again soon while `cluster.queue.restless`, and now and then in any case."""
     cluster.survey()
     dependencies.propagate(cluster, now)
+    cluster.release_deferred(now)
     lending.mark_overdue(cluster, now)
+    parting.keep_apart(cluster, now)
     _follow_demand(cluster, now)
     work = _Pass(cluster, now)
+    if cluster.fillers:
+        filling.promote(cluster, work, now)
     work.serve(first=True)
     if cluster.frozen:
         lending.thaw(cluster, now)
         work.forget_plans()
     work.serve(first=False)
-    cluster.stranding.settle(now)
+    parting.keep_apart(cluster, now)
+    if cluster.fillers or cluster.queue.fillers:
+        filling.fill(cluster, work, now)
+    cluster.stranding.settle(cluster.touched, now)
+    cluster.touched.clear()
     dependencies.propagate(cluster, now)
 
 
@@ -61,7 +69,7 @@ class _Pass:
         self.forget_plans()
 
     def forget_plans(self) -> None:
-        self._views = Views(self._cluster)
+        self.views = Views(self._cluster)
         self._plans: dict[bool, Reservation | None] = {}
 
     def serve(self, *, first: bool) -> None:
@@ -72,7 +80,7 @@ class _Pass:
         longest_s: dict[Shape, float] = {}
         head = None
         while self._starts_left and (head := self._start_in_order(first, hopeless)):
-            options = [shape for shape in awake if self._views.might_fit(shape)]
+            options = [shape for shape in awake if self.views.might_fit(shape)]
             longest_s = dict.fromkeys(awake, 0.0) | dict.fromkeys(options, math.inf)
             if not options and not self._review_is_due(head):
                 break
@@ -90,15 +98,21 @@ class _Pass:
                 shape.longest_s = longest_s.get(shape, math.inf) if head else math.inf
             awake.clear()
 
+    def to_respect(self, job: Job, *, senior: bool) -> list[Reservation]:
+        """For a job outside the queues' order. If `senior`, it goes before its own queue's head."""
+        first = self._queue.shape_of(job).goes_first
+        plans = self._to_respect(first, None)
+        return self._outlasted(job, [r for r in plans if not (senior and r is self._plans[first])])
+
     def _start_in_order(self, first: bool, hopeless: set[Shape]) -> Head | None:
         queue = self._queue
         head = queue.heads[first]
-        if head and self._standing(Lane.of(head.job), head.shape) is None:
+        if head and self.standing(Lane.of(head.job), head.shape) is None:
             queue.depose(head)
         while self._starts_left:
             if (head := queue.heads[first]) is None:
                 shapes = [shape for shape in queue.shapes[first] if shape not in hopeless]
-                found = [(*best, s) for s in shapes if (best := queue.best(s, self._standing))]
+                found = [(*best, s) for s in shapes if (best := queue.best(s, self.standing))]
                 if not found:
                     return None
                 _, job, shape = min(found)
@@ -124,7 +138,7 @@ class _Pass:
             return True
         if self._cluster.preemptible:
             outlasted = self._outlasted(head.job, self._to_respect(head.shape.goes_first, head))
-            preempt(self._cluster, self._views, head, outlasted, self._now)
+            preempt(self._cluster, self.views, head, outlasted, self._now)
             self.forget_plans()
         return False
 
@@ -135,14 +149,14 @@ class _Pass:
         while self._starts_left:
             for shape in stale:
                 tops.pop(shape, None)
-                if best := self._queue.best(shape, self._standing, longest_s[shape]):
+                if best := self._queue.best(shape, self.standing, longest_s[shape]):
                     tops[shape] = best
             if not tops:
                 return
             shape = min(tops, key=lambda s: tops[s][0])
             _, job = tops[shape]
             if self._try(job, shape, None):
-                stale = [shape for shape in tops if self._views.might_fit(shape)]
+                stale = [shape for shape in tops if self.views.might_fit(shape)]
                 tops.clear()
             else:
                 outlasted = self._outlasted(job, self._to_respect(first, None))
@@ -152,7 +166,7 @@ class _Pass:
 
     def _try(self, job: Job, shape: Shape, head: Head | None, *, reserve: bool = True) -> bool:
         """`head` if the job is starting in its turn, and not as backfill."""
-        if not self._views.might_fit(shape, reserve=reserve):
+        if not self.views.might_fit(shape, reserve=reserve):
             return False
         cluster, first = self._cluster, shape.goes_first
         firm = self._to_respect(first, head)
@@ -160,7 +174,7 @@ class _Pass:
             outlasted = self._outlasted(job, respected)
             others = [r for r in respected if first and r is self._plans.get(False)]
             parts = starting.find_room(
-                cluster, self._views, shape, self._now, outlasted, others, reserve=reserve
+                cluster, self.views, shape, self._now, outlasted, others, reserve=reserve
             )
             if parts:
                 break
@@ -173,7 +187,7 @@ class _Pass:
             # It may have put off the CPU head, which leaves more time to backfill in.
             overtaken.promised_at = math.inf
             self._queue.wake(first=False)
-        self._views = Views(cluster)
+        self.views = Views(cluster)
         # Backfill keeps the plans that it has respected, so that it cannot creep past them.
         self._plans = {k: r for k, r in self._plans.items() if any(r is x for x in respected)}
         own = self._queue.heads[first]
@@ -197,14 +211,14 @@ class _Pass:
     def _courtesies(self, first: bool, firm: list[Reservation]) -> list[list[Reservation]]:
         """A GPU job that has a choice keeps off nodes that are emptying for a whole-node job."""
         other = self._queue.heads[False] if first else None
-        emptying = other and not other.binds and self._views.needs_reserve(other.shape)
+        emptying = other and not other.binds and self.views.needs_reserve(other.shape)
         plan = self._plan(False) if emptying else None
         return [[*firm, plan], firm] if plan else [firm]
 
     def _binds(self, head: Head) -> bool:
         """A job that could be frozen binds only once GPU jobs are what it waits for."""
         if not head.binds:
-            whole_nodes = self._views.needs_reserve(head.shape)
+            whole_nodes = self.views.needs_reserve(head.shape)
             if whole_nodes and not head.shape.can_freeze:
                 head.binds = True
             elif whole_nodes or self._now - head.since > PATIENCE_S:
@@ -221,12 +235,12 @@ class _Pass:
         if first not in self._plans:
             self._plans[first] = None
             if head := self._queue.heads[first]:
-                cluster, views = self._cluster, self._views
+                cluster, views = self._cluster, self.views
                 found = backfill.reserve(cluster, views, head.shape, self._now, head)
                 self._plans[first], head.promised_at = found, found.at if found else math.inf
         return self._plans[first]
 
-    def _standing(self, lane: Lane, shape: Shape) -> tuple[float, float] | None:
+    def standing(self, lane: Lane, shape: Shape) -> tuple[float, float] | None:
         if over_limit(self._cluster, lane, shape):
             return None
         return self._cluster.fair_share.standing(lane.user, lane.account, self._now)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from cosched.core.fragmentation import model_matches
+from cosched.core.hardware import Gpu
 from cosched.core.pool import Pool
 from cosched.core.request import WHOLE_GPU, Group, Request, whole_gpus
 from cosched.core.room import Room
@@ -18,7 +20,13 @@ def never_fits(installed: Pool, request: Request) -> str:
     for group in request.groups:
         if group.host is not None and group.host not in installed.rooms:
             return f"there is no node {group.host!r}; `cosched status` lists them"
+        if group.excluded_hosts >= ({group.host} if group.host else installed.rooms.keys()):
+            return "it excludes every node that it could run on"
         if group.gpus and not any(room.gpus_for(group) for room in rooms):
+            if group.gpu_memory_mib and (gpus := gpus_of_model(installed, group)):
+                most_mib = max(gpu.memory_mib or 0 for gpu in gpus)
+                have = f"the largest has {_exact(most_mib)}" if most_mib else "none reports its own"
+                return f"it needs {_exact(group.gpu_memory_mib)} of memory on one GPU, and {have}"
             models = sorted({gpu.model for room in rooms for gpu in room.hardware.gpus})
             if not models:
                 return "it asks for GPUs, and no node has any"
@@ -28,6 +36,11 @@ def never_fits(installed: Pool, request: Request) -> str:
             if kind not in kinds:
                 return f"no node has a device {kind!r}; there are: {', '.join(kinds) or 'none'}"
     return next(_shortages(rooms, request, ""))[1]
+
+
+def gpus_of_model(installed: Pool, group: Group) -> list[Gpu]:
+    gpus = (gpu for room in installed.rooms.values() for gpu in room.hardware.gpus)
+    return [gpu for gpu in gpus if not group.gpu_model or model_matches(group.gpu_model, gpu.model)]
 
 
 def short_now(rooms: list[Room], request: Request) -> tuple[str, str]:
@@ -43,6 +56,7 @@ def _shortages(rooms: list[Room], request: Request, free: str) -> Iterator[tuple
             yield "an empty node", "it asks for nodes to itself, and every node has a job"
     for group in request.groups:
         hosts = [room for room in rooms if group.host in (None, room.node)]
+        hosts = [room for room in hosts if room.node not in group.excluded_hosts]
         supplies = [_supply(room, group) for room in hosts]
         for resource, wanted in _demand(group).items():
             amounts = [supply[resource] for supply in supplies]
@@ -96,10 +110,17 @@ def _amount(group: Group, resource: str, amount: int) -> str:
         return f"{format_size(amount)} of memory" + (f" ({amount} MiB)" if amount % 1024 else "")
     if resource == "GPUs":
         model = f"{group.gpu_model} " if group.gpu_model else ""
+        if group.gpu_memory_mib:
+            noun = f"{model}GPU" if group.gpu_milli == WHOLE_GPU else f"{model}GPU share"
+            return f"{plural(amount, noun)} with {format_size(group.gpu_memory_mib)}"
         if group.gpu_milli < WHOLE_GPU:
             return f"{plural(amount, 'share')} of {whole_gpus(group.gpu_milli)} {model}GPU"
         return plural(amount, f"{model}GPU")
     return plural(amount, resource.removesuffix("s"))
+
+
+def _exact(size_mib: int) -> str:
+    return f"{size_mib} MiB" if size_mib % 1024 else format_size(size_mib)
 
 
 def _describe_chunk(group: Group) -> str:

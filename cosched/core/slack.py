@@ -20,8 +20,9 @@ class Rules:
 class IdleGpu(Struct, frozen=True):
     """A device that every job which holds it has left idle for a whole window."""
 
+    holders: tuple[AttemptId, ...]
     idle_s: float
-    # None if no filler can run there, since the owner's return would go unseen.
+    # None if no filler can run there: this is unknown, or the owner's return would go unseen.
     free_memory_mib: int | None
 
 
@@ -42,8 +43,10 @@ class Slack(Struct, frozen=True, kw_only=True, omit_defaults=True):
     takes_fillers: bool = False
     # For each job, those of its cores that it has left idle, the idlest first.
     idle_cores: tuple[tuple[AttemptId, tuple[int, ...]], ...] = ()
-    # Fillers that get next to nothing where they are.
-    starved: tuple[AttemptId, ...] = ()
+    # Fillers that get next to nothing where they are, each with its last `Assign`.
+    starved: tuple[tuple[AttemptId, int], ...] = ()
+    # Jobs that have been warned, and for how long since then all their GPUs here have stayed idle.
+    warned: tuple[tuple[AttemptId, float], ...] = ()
     # By UUID.
     idle_gpus: dict[str, IdleGpu] = {}
     foreign_gpu_mib: dict[str, int] = {}

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from cosched.core import lending, lifecycle
+from cosched.core import clashes, lending, lifecycle
 from cosched.core.backfill import Reservation, narrow, narrowed_by
 from cosched.core.binding import choose_gpus, make_share
 from cosched.core.cluster import Cluster
@@ -12,7 +12,7 @@ from cosched.core.placement import Part, in_order, place
 from cosched.core.queue import Shape
 from cosched.core.request import Group, Request
 from cosched.core.room import Room
-from cosched.core.views import View, Views
+from cosched.core.views import View, Views, shunning
 
 _FEW_ROOMS = 64
 # In choosing whom to freeze, the likely wait to thaw counts between these bounds.
@@ -34,6 +34,10 @@ def find_room(
         return None
     request = shape.request
     if shape.cores <= cluster.free.cores:
+        if shape.kind and (crowded := clashes.slowed_on(cluster, shape.kind)):
+            view = shunning(narrowed_by(views.of(shape, reserve=reserve), outlasted), crowded)
+            if parts := _place(cluster, request, view):
+                return parts
         if shape.can_freeze:
             view = narrowed_by(views.of(shape, frozen_if_need_be=True, reserve=reserve), outlasted)
             parts = _place(cluster, request, view, one_node=True)
@@ -73,6 +77,7 @@ def start(
         gpus = choose_gpus(node, room, here, cluster.mix) if job.wants_gpus else []
         lending.make_way(cluster, node, [gpu for gpu, _ in gpus], cores, now)
         shares.append(make_share(node, room, here, gpus, job.spec.request.exclusive))
+        lending.displace(cluster, shares[-1], task_id, now)
     task = lifecycle.start(cluster, job, task_id, tuple(shares), now)
     for reservation in outlasted:
         for name in by_node:

@@ -1,23 +1,24 @@
 """Charges the time that GPUs are stranded to the jobs whose cores strand them."""
 
+from collections.abc import Iterable
+
 from cosched.core.job import Task
 from cosched.core.node import Node
 
 
 class Stranding:
     def __init__(self) -> None:
-        self.changed: dict[Node, None] = {}
         # For each node with stranded GPUs: since when, and each culprit's part of them.
         self._open: dict[Node, tuple[float, list[tuple[Task, float]]]] = {}
 
-    def settle(self, now: float) -> None:
+    def settle(self, changed: Iterable[Node], now: float) -> None:
         """A task's total is stored with its next change, at the latest when it ends."""
-        for node in self.changed:
+        for node in changed:
             since, culprits = self._open.pop(node, (now, []))
             for task, gpus in culprits:
                 task.stranded_gpu_s += gpus * max(0, now - since)
             if node.room.gpu_milli and (stranded := node.room.stranded_gpus):
-                firm = [t for t in node.tenants.values() if not t.freezable and not t.frozen]
+                firm = [t for t in node.tenants.values() if not t.freezable and t.held_cores]
                 firm = (
                     [t for t in firm if not t.share.gpu_milli] or firm or [*node.tenants.values()]
                 )
@@ -26,4 +27,3 @@ class Stranding:
                     now,
                     [(t.task, stranded * len(t.share.cores) / cores) for t in firm],
                 )
-        self.changed.clear()

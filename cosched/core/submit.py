@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from cosched.core import dependencies
 from cosched.core.cluster import MAX_REMEMBERED_SHAPES, Cluster
 from cosched.core.errors import BadInputError, CoschedError
-from cosched.core.job import Caller, Job, JobRecord
+from cosched.core.job import Caller, Job, JobRecord, fill_obstacle
 from cosched.core.limits import cores_held
 from cosched.core.placement import by_size, place
 from cosched.core.policy import DEFAULT_QUEUE, QueueRules
-from cosched.core.request import Request
-from cosched.core.shortage import never_fits
+from cosched.core.request import WHOLE_GPU, Group, Request
+from cosched.core.shortage import gpus_of_model, never_fits
 from cosched.core.spec import MAX_PRIORITY, MAX_WARNINGS, MIN_PRIORITY, JobSpec
 from cosched.core.units import MAX_MEMORY_MIB, format_duration, plural
 
@@ -23,21 +23,28 @@ def submit(
     """`parents` holds each job that the spec depends on, ended or not, if it exists."""
     if not cluster.nodes:
         raise CoschedError("the cluster has no nodes yet; start an agent first")
-    cluster.survey()
-    spec = _complete(cluster, spec, caller)
-    if not is_feasible(cluster, spec.request):
-        raise BadInputError(
-            f"the job could never start: {never_fits(cluster.installed, spec.request)}"
-        )
+    spec = accept(cluster, spec, caller)
     dependencies.check(spec, parents)
     record = JobRecord(cluster.next_number, caller.user, spec, now, "owner" if spec.hold else None)
     cluster.next_number += spec.numbers_taken
     job = cluster.jobs[record.number] = Job(record)
     cluster.save_job(job)
     observe(cluster, job)
+    cluster.defer(job, now)
     dependencies.attach(cluster, job, parents, now)
     cluster.queue.offer(job)
     return job
+
+
+def accept(cluster: Cluster, spec: JobSpec, caller: Caller) -> JobSpec:
+    """The spec as it is stored. Raises if the job is not allowed, or could never start."""
+    cluster.survey()
+    spec = _complete(cluster, spec, caller)
+    if not is_feasible(cluster, spec.request):
+        raise BadInputError(
+            f"the job could never start: {never_fits(cluster.installed, spec.request)}"
+        )
+    return spec
 
 
 def observe(cluster: Cluster, job: Job) -> None:
@@ -73,27 +80,40 @@ def _complete(cluster: Cluster, spec: JobSpec, caller: Caller) -> JobSpec:
         warnings.append(f"there is no queue {queue!r}; the job is in the default queue")
         queue = DEFAULT_QUEUE
     rules = policy.queue(queue)
-    _check_limits(cluster, spec, queue, rules)
     priority = spec.priority if caller.admin else min(0, spec.priority)
     if priority != spec.priority:
         warnings.append("only an administrator can raise a priority above 0; the job has 0")
-    per_core_mib = cluster.memory_per_core_mib
-    groups = tuple(
-        g if g.memory_mib else replace(g, memory_mib=min(g.cores * per_core_mib, MAX_MEMORY_MIB))
-        for g in spec.request.groups
-    )
+    request = replace(spec.request, groups=tuple(_sized(cluster, g) for g in spec.request.groups))
     defaults_s = (rules.walltime_s or policy.walltime_s, rules.max_walltime_s)
-    return replace(
+    spec = replace(
         spec,
-        request=replace(spec.request, groups=groups),
+        request=request,
         walltime_s=spec.walltime_s or min(filter(None, defaults_s), default=None),
         priority=max(MIN_PRIORITY, min(MAX_PRIORITY, priority + rules.priority)),
         queue=queue,
         account=_account(cluster, spec.account, caller.user.name),
         no_freeze=spec.no_freeze or rules.no_freeze,
         preemptible=spec.preemptible or rules.preemptible,
-        warnings=(*spec.warnings, *warnings)[-MAX_WARNINGS:],
+        filler=spec.filler or rules.filler,
     )
+    _check_limits(cluster, spec, queue, rules)
+    if spec.filler and (obstacle := fill_obstacle(spec)):
+        warnings.append(f"the job will never run as a filler, since {obstacle}")
+    if spec.lend_gpus and (spec.no_fillers or request.exclusive or not request.gpus):
+        cause = "it hosts no filler" if request.gpus else "it has no GPU"
+        warnings.append(f"--lend-gpus does nothing for this job, since {cause}")
+    return replace(spec, warnings=tuple(dict.fromkeys((*spec.warnings, *warnings)))[-MAX_WARNINGS:])
+
+
+def _sized(cluster: Cluster, group: Group) -> Group:
+    """An amount of GPU memory counts as its share of the largest device, until it has one."""
+    if not group.memory_mib:
+        memory_mib = min(group.cores * cluster.memory_per_core_mib, MAX_MEMORY_MIB)
+        group = replace(group, memory_mib=memory_mib)
+    if group.gpus and group.gpu_memory_mib:
+        shares = map(group.milli_of, gpus_of_model(cluster.installed, group))
+        group = replace(group, gpu_milli=min([WHOLE_GPU, *shares]))
+    return group
 
 
 def _check_limits(cluster: Cluster, spec: JobSpec, queue: str, rules: QueueRules) -> None:

@@ -1,9 +1,10 @@
 """How much of a node's room a job may have, once the reserve and frozen jobs are allowed for."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 
+from cosched.core import clashes
 from cosched.core.cluster import MAX_REMEMBERED_SHAPES, Cluster
 from cosched.core.placement import in_order, place
 from cosched.core.queue import Shape
@@ -11,6 +12,10 @@ from cosched.core.request import WHOLE_GPU
 from cosched.core.room import Room
 
 View = Callable[[Room], Room]
+
+
+def shunning(view: View, nodes: Collection[str]) -> View:
+    return lambda room: room.offering(0, 0) if room.node in nodes else view(room)
 
 
 class Views:
@@ -105,6 +110,8 @@ class Views:
                 return room
             return room.offering(cores, memory_mib)
 
+        if shape.kind and (shape.can_freeze or shape.can_evict):
+            return shunning(view, clashes.gpu_jobs_slowed_by(self._cluster, shape.kind))
         return view
 
     def with_reclaim(self, shape: Shape, view: View) -> View:

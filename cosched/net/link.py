@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 from cosched.core.attempt import AttemptId, Inventory, Share
 from cosched.core.hardware import Hardware
 from cosched.core.job import User
+from cosched.core.slack import Rules, Slack
 from cosched.core.spec import JobSpec, SignalTarget
 from cosched.net.calls import MAX_MESSAGE_BYTES, Reply, RunStep
 from cosched.net.views import Enforcement
@@ -31,6 +32,7 @@ class Report(_Message, frozen=True):
     job_usage: tuple[tuple[AttemptId, JobUsage], ...] = ()
     # Why each of these GPUs cannot take jobs, by UUID.
     gpu_faults: dict[str, str] = {}
+    slack: Slack = Slack()
 
 
 class Hello(_Message, frozen=True, kw_only=True):
@@ -74,6 +76,8 @@ class Welcome(_Message, frozen=True):
     session: str
     cluster_id: str
     epoch: int
+    # None from a daemon that does not act on measurements.
+    rules: Rules | None = None
 
 
 class Identify(_Message, frozen=True):
@@ -94,6 +98,7 @@ class LaunchOrder(_Message, frozen=True, kw_only=True):
     shares: tuple[Share, ...]
     addresses: tuple[str, ...]
     grace_s: int
+    yields: bool = False
 
 
 class AssignOrder(_Message, frozen=True):
@@ -104,12 +109,14 @@ class AssignOrder(_Message, frozen=True):
     number: int
     cores: tuple[int, ...] | None
     reason: str
+    filling: bool = False
 
 
 class StopOrder(_Message, frozen=True):
     session: str
     attempt: AttemptId
     reason: str
+    hurry: bool = False
 
 
 class ForgetOrder(_Message, frozen=True):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from cosched.core import seats
 from cosched.core.cluster import Cluster
 from cosched.core.node import Node
 from cosched.core.pool import natural_order
@@ -40,8 +41,8 @@ def _node_view(cluster: Cluster, node: Node, session: Session | None, ready_gpus
         record, share = tenant.job.record, tenant.share
         kind = "gpu" if tenant.job.wants_gpus else "cpu"
         core_ids = () if tenant.frozen else share.cores
-        letters |= dict.fromkeys(core_ids, kind[0].upper())
-        gpu_milli.update(share.gpu_milli)
+        letters |= dict.fromkeys(tenant.held_cores, kind[0].upper())
+        gpu_milli.update({} if share.filling else share.gpu_milli)
         jobs.append(
             NodeJobView(
                 id=str(attempt.task),
@@ -53,11 +54,14 @@ def _node_view(cluster: Cluster, node: Node, session: Session | None, ready_gpus
                 gpu_uuids=tuple(share.gpu_milli),
                 memory_mib=share.memory_mib,
                 usage=session.job_usage.get(attempt) if session else None,
+                filling=share.filling,
             )
         )
     gpus = []
+    fillers = {uuid: str(t.task.id) for t in node.fillers() for uuid in t.share.gpu_milli}
     for gpu in hardware.gpus:
         measured = usage.gpus.get(gpu.uuid, GpuUsage())
+        idle = node.slack.idle_gpus.get(gpu.uuid) if gpu_milli[gpu.uuid] else None
         gpus.append(
             GpuView(
                 uuid=gpu.uuid,
@@ -70,6 +74,9 @@ def _node_view(cluster: Cluster, node: Node, session: Session | None, ready_gpus
                 memory_used_mib=measured.memory_mib,
                 power_w=measured.power_w,
                 fault=node.gpu_faults.get(gpu.uuid),
+                idle_s=idle.idle_s if idle else None,
+                filler=fillers.get(gpu.uuid),
+                foreign_memory_mib=node.slack.foreign_gpu_mib.get(gpu.uuid, 0),
             )
         )
     taken = Counter(device.kind for share in shares for device in share.devices)
@@ -78,6 +85,7 @@ def _node_view(cluster: Cluster, node: Node, session: Session | None, ready_gpus
     strays = "waiting for jobs that were written off to end" if node.strays else ""
     reserved, lent = _kept_cores(cluster, node, ready_gpus)
     marks = letters | dict.fromkeys(reserved, "r") | dict.fromkeys(lent, "L")
+    marks |= dict.fromkeys(filled := seats.filled_cores(node), "F")
     return NodeView(
         name=node.record.name,
         state=node.state,
@@ -102,6 +110,9 @@ def _node_view(cluster: Cluster, node: Node, session: Session | None, ready_gpus
         jobs=tuple(jobs),
         enforcement=session.hello.enforcement if session else None,
         agent_pid=session.hello.pid if session else None,
+        cores_idle=len(seats.idle_cores(node)),
+        cores_filled=len(filled),
+        address=node.record.address,
     )
 
 
@@ -112,7 +123,7 @@ def _kept_cores(cluster: Cluster, node: Node, ready_gpus: int) -> tuple[list[int
     room = node.room
     kept = ready_gpus * cluster.reserve.for_one_gpu(room)[0]
     near = {c for gpu in room.hardware.gpus if gpu.uuid in room.gpu_milli for c in gpu.near_cores}
-    borrowers = (t for t in node.tenants.values() if not t.frozen and not t.job.wants_gpus)
+    borrowers = (t for t in node.tenants.values() if t.held_cores and not t.job.wants_gpus)
     borrowed = (
         c for t in borrowers if t.freezable or t.job.spec.preemptible for c in t.share.cores
     )

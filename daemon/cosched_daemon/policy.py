@@ -1,14 +1,17 @@
 """The daemon's settings, as the plain numbers that the core takes."""
 
 from cosched.config.settings import DaemonSettings
-from cosched.core.policy import Account, Policy, QueueRules
+from cosched.core.policy import FILLER_QUEUE, Account, Policy, QueueRules
+from cosched.core.slack import Rules
 
 
 def policy_of(settings: DaemonSettings) -> Policy:
+    margin = settings.interference_margin_percent / 100
     return Policy(
         memory_per_core_mib=_plain(settings.default_memory_per_core),
         walltime_s=_plain(settings.default_time),
-        queues={
+        queues={FILLER_QUEUE: QueueRules(filler=True)}
+        | {
             str(queue.name): QueueRules(
                 priority=queue.priority,
                 walltime_s=_plain(queue.default_time),
@@ -17,6 +20,7 @@ def policy_of(settings: DaemonSettings) -> Policy:
                 max_gpus=queue.max_gpus,
                 no_freeze=queue.no_freeze,
                 preemptible=queue.preemptible,
+                filler=queue.filler or queue.name == FILLER_QUEUE,
             )
             for queue in settings.queues
         },
@@ -27,6 +31,13 @@ def policy_of(settings: DaemonSettings) -> Policy:
         half_life_s=int(settings.usage_half_life),
         cores_per_gpu=settings.cores_per_gpu,
         max_frozen_s=int(settings.max_frozen),
+        slack=Rules(
+            idle_window_s=int(settings.idle_window),
+            gpu_idle_window_s=int(settings.gpu_idle_window),
+            end_idle_gpu_jobs_after_s=_plain(settings.end_idle_gpu_jobs_after),
+            interference_margin=margin if settings.interference_guard else None,
+        ),
+        lend_idle_gpus=settings.lend_idle_gpus,
     )
 
 

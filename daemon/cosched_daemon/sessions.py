@@ -1,6 +1,7 @@
 """The agents that are connected: their messages go to the core, and its orders go to them."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -8,12 +9,13 @@ from functools import cache
 from msgspec import Raw
 
 from cosched.config.settings import DaemonSettings
-from cosched.core import reconcile
+from cosched.core import findings, reconcile
 from cosched.core.attempt import AttemptId, Inventory
 from cosched.core.cluster import Cluster
 from cosched.core.effects import Assign, Forget, Launch, Order, Signal, Stop
 from cosched.core.errors import DeniedError, UnreachableError
 from cosched.core.job import Caller
+from cosched.core.slack import Slack
 from cosched.net import link
 from cosched.net.calls import PATIENCE_S, Reply, RunStep
 from cosched.net.tickets import Asker, Tickets
@@ -78,17 +80,21 @@ class Sessions:
     def tick(self) -> None:
         self._steps.expire()
         self._drop(lambda s: not self._router.admits(s.sender), "its key has been removed")
-        for session in self.by_node.values():
+        for name, session in self.by_node.items():
             session.silent_ticks += 1
             if session.silent_ticks * TICK_S > 3 * link.REPORT_INTERVAL_S:
                 session.usage, session.job_usage = NodeUsage(), {}
+                node = self._cluster.nodes[name]
+                unknown = Slack(foreign_gpu_mib=node.slack.foreign_gpu_mib)
+                findings.slack_reported(self._cluster, node, unknown, time.time())
         timeout_s = max(self._settings.node_timeout, 2 * link.REPORT_INTERVAL_S)
         self._drop(lambda s: s.silent_ticks * TICK_S > timeout_s, "its agent has fallen silent")
 
     def deliver(self, orders: Iterable[Order]) -> None:
         """Call after the commit. An order that cannot be sent is repeated at the next report."""
         for greeted in self._unwelcomed:
-            welcome = link.Welcome(greeted.hello.session, self._store.cluster_id, self._store.epoch)
+            store, rules = self._store, self._cluster.policy.slack
+            welcome = link.Welcome(greeted.hello.session, store.cluster_id, store.epoch, rules)
             self._router.send(greeted.sender.route, welcome)
         self._unwelcomed.clear()
         payload_of = cache(self._store.payload)
@@ -167,6 +173,7 @@ class Sessions:
         session.usage, session.job_usage = report.usage, dict(report.job_usage)
         node = self._cluster.nodes[session.hello.name]
         reconcile.node_reported(self._cluster, node, report.inventory, report.gpu_faults, now)
+        findings.slack_reported(self._cluster, node, report.slack, now)
 
     def _drop(self, which: Callable[[Session], bool], reason: str) -> None:
         for name in [name for name, session in self.by_node.items() if which(session)]:
@@ -179,10 +186,10 @@ class Sessions:
     ) -> link.Order | None:
         match order:
             case Stop():
-                return link.StopOrder(session, order.attempt, order.reason)
+                return link.StopOrder(session, order.attempt, order.reason, order.hurry)
             case Assign():
                 return link.AssignOrder(
-                    session, order.attempt, order.number, order.cores, order.reason
+                    session, order.attempt, order.number, order.cores, order.reason, order.filling
                 )
             case Forget():
                 return link.ForgetOrder(session, order.attempt)
@@ -204,4 +211,5 @@ class Sessions:
                     shares=order.shares,
                     addresses=tuple(nodes[share.node].record.address for share in order.shares),
                     grace_s=int(self._settings.grace),
+                    yields=order.yields,
                 )
