@@ -1,4 +1,16 @@
 """Other schedulers' commands, as thin skins on the client."""
 
-# Each command is the function of its name in this module.
-COMMANDS = dict.fromkeys(("qsub", "qstat", "qdel"), "cosched.compat.pbs")
+_MODULES = {
+    "pbs": ("qsub", "qstat", "qdel", "qhold", "qrls", "qsig", "qalter"),
+    "pbs_nodes": ("pbsnodes",),
+    "slurm.sbatch": ("sbatch",),
+    "slurm.squeue": ("squeue",),
+    "slurm.scancel": ("scancel",),
+    "slurm.sacct": ("sacct",),
+    "slurm.sinfo": ("sinfo",),
+    "slurm.scontrol": ("scontrol",),
+    "slurm.sacctmgr": ("sacctmgr",),
+    "steps": ("srun", "salloc", "pbsdsh"),
+}
+# Each command is the function of its name in its module.
+COMMANDS = {name: f"{__name__}.{module}" for module, names in _MODULES.items() for name in names}

@@ -1,0 +1,1 @@
+"""Slurm's commands. Their output follows Slurm 22.05."""

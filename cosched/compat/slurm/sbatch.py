@@ -1,0 +1,7 @@
+"""sbatch."""
+
+from cosched.cli.submit import submit
+
+
+def sbatch(argv: list[str]) -> int:
+    return submit(argv, "sbatch")
