@@ -9,7 +9,7 @@ from cosched.core.errors import BadInputError
 MAX_HOSTS = 65_536
 _MAX_NAME_CHARS = 255
 
-_ENTRY = re.compile(r"(?:[^\s,\[\]]++|\[[^\[\]]*+\])++")
+_ENTRY = re.compile(r"(?:[^\s,\[\]]+|\[[^\[\]]*\])+")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 
 
