@@ -11,11 +11,13 @@ from typing import Literal, TypeVar
 
 import msgspec
 
+from cosched.core.alteration import Alteration
 from cosched.core.errors import BadInputError, CoschedError, DeniedError, UnreachableError
-from cosched.core.spec import JobId, JobSpec
+from cosched.core.spec import JobId, JobSpec, SignalTarget
 from cosched.home import Home, find_socket
 from cosched.net import calls
 from cosched.net.framing import HEADER, frame, socket_address
+from cosched.net.site import SiteView
 from cosched.net.views import ClusterView, Explanation, JobView, Pong, Submitted
 from cosched.payload import Payload
 
@@ -54,6 +56,17 @@ class Client:
         pages = (self.call(calls.Control(verb, page), list[str]) for page in _pages(ids))
         return [problem for page in pages for problem in page]
 
+    def signal(
+        self, ids: Sequence[JobId], number: int, target: SignalTarget = "script"
+    ) -> list[str]:
+        """Signals each running job that it can. Returns why it could not the others."""
+        asked = (calls.SignalJobs(page, number, target) for page in _pages(ids))
+        return [problem for call in asked for problem in self.call(call, list[str])]
+
+    def alter(self, job_id: JobId, alteration: Alteration) -> None:
+        """All of it, or it raises and nothing has changed."""
+        self.call(calls.Alter(job_id, alteration), type(None))
+
     def maintain(
         self, verb: Literal["drain", "resume", "remove"], nodes: Sequence[str], reason: str = ""
     ) -> None:
@@ -65,6 +78,9 @@ class Client:
 
     def status(self) -> ClusterView:
         return self.call(calls.Status(), ClusterView)
+
+    def site(self) -> SiteView:
+        return self.call(calls.Site(), SiteView)
 
     def why(self, job_id: JobId) -> Explanation:
         return self.call(calls.Why(job_id), Explanation)
@@ -86,7 +102,25 @@ class Client:
         first, second = self.show_known(ids[:half]), self.show_known(ids[half:])
         return first[0] + second[0], first[1] + second[1]
 
-    def jobs(self, *, ended_too: bool = False) -> Iterator[JobView]:
+    def jobs(
+        self,
+        *,
+        ended_too: bool = False,
+        user: str | None = None,
+        name: str | None = None,
+        since: float | None = None,
+    ) -> Iterator[JobView]:
+        """By number. `since` is a Unix time, and leaves out the jobs that ended before it."""
+        if (user, name, since) == (None, None, None):
+            yield from self._all_jobs(ended_too)
+            return
+        after: int | None = 0
+        while after is not None:
+            call = calls.FindJobs(after, ended_too, _sendable(user), _sendable(name), since)
+            page, after = self.call(call, tuple[list[JobView], int | None])
+            yield from page
+
+    def _all_jobs(self, ended_too: bool) -> Iterator[JobView]:
         after = 0
         while page := self.call(calls.ListJobs(after, ended_too), list[JobView]):
             yield from page
@@ -168,6 +202,14 @@ def _exchange(stream: socket.socket, request: bytes, timeout_s: float) -> bytes:
             if len(body := file.read(size)) == size:
                 return body
     raise EOFError
+
+
+def _sendable(text: str | None) -> str | None:
+    """As submit stores a name: bytes that are not UTF-8 are read as Latin-1."""
+    try:
+        return text and os.fsencode(text).decode()
+    except UnicodeDecodeError:
+        return os.fsencode(text or "").decode("latin-1")
 
 
 def _pages(ids: Sequence[JobId]) -> Iterator[tuple[JobId, ...]]:

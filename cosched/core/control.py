@@ -1,12 +1,13 @@
-"""Cancel, hold, release and requeue. Only a job's owner or an administrator may."""
+"""Cancel, hold, release, requeue and signal. Only a job's owner or an administrator may."""
 
 from typing import Literal
 
 from cosched.core import lifecycle
 from cosched.core.cluster import Cluster
+from cosched.core.effects import Signal
 from cosched.core.errors import CoschedError, DeniedError
 from cosched.core.job import Caller, Holder, Job, State
-from cosched.core.spec import JobId
+from cosched.core.spec import JobId, SignalTarget
 
 Verb = Literal["cancel", "hold", "release", "requeue"]
 
@@ -15,15 +16,20 @@ def may_touch(caller: Caller, owner_uid: int) -> bool:
     return caller.admin or caller.user.uid == owner_uid
 
 
-def control(
-    cluster: Cluster, verb: Verb, job: Job, target: JobId, caller: Caller, now: float
-) -> None:
-    """`target` is the job or one of its tasks. Repeating a cancel, hold or release is harmless."""
+def check_may_touch(caller: Caller, job: Job, target: JobId, verb: str) -> None:
     owner = job.record.owner
     if not may_touch(caller, owner.uid):
         raise DeniedError(
             f"job {target} belongs to {owner.name}; only they or an administrator can {verb} it"
         )
+
+
+def control(
+    cluster: Cluster, verb: Verb, job: Job, target: JobId, caller: Caller, now: float
+) -> None:
+    """`target` is the job or one of its tasks. Repeating a cancel, hold or release is harmless."""
+    check_may_touch(caller, job, target, verb)
+    owner = job.record.owner
     mask = job.mask(target)
     if verb != "cancel" and not mask & ~(job.succeeded | job.failed):
         raise CoschedError(f"job {target} has already ended")
@@ -48,6 +54,32 @@ def control(
             cluster.queue.offer(job)
         case "release":
             _release(cluster, job, target, caller)
+
+
+def signal(
+    cluster: Cluster, job: Job, target: JobId, number: int, to: SignalTarget, caller: Caller
+) -> None:
+    """Signals are not kept, so this raises for a task that cannot be reached, after the rest."""
+    check_may_touch(caller, job, target, "signal")
+    mask = job.mask(target)
+    running = [task for task in job.live_tasks(mask) if task.state is State.RUNNING]
+    if not running:
+        state = "has not started" if mask & job.waiting else "has already ended"
+        raise CoschedError(f"job {target} {state}, so there is nothing to signal")
+    missed = []
+    for task in running:
+        head = task.shares[0].node
+        if head not in task.occupied:
+            continue  # Its script has just ended.
+        if not cluster.nodes[head].connected:
+            missed.append(f"job {task.id} got no signal, since {head} is unreachable")
+        elif task.attempt in cluster.unready:
+            missed.append(f"job {task.id} got no signal, since it is still starting")
+        else:
+            cluster.effects.orders.append(Signal(head, task.attempt, number, to))
+    if missed:
+        more = f"; nor did {len(missed) - 1} more of its tasks" if missed[1:] else ""
+        raise CoschedError(missed[0] + more)
 
 
 def _hold(cluster: Cluster, job: Job, target: JobId, holder: Holder) -> None:

@@ -5,9 +5,10 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from cosched.core.alteration import Alteration
 from cosched.core.attempt import AttemptId
 from cosched.core.errors import BadInputError, CoschedError, DeniedError, UnreachableError
-from cosched.core.spec import Index, JobId, JobNumber, JobSpec
+from cosched.core.spec import Index, JobId, JobNumber, JobSpec, SignalTarget
 from cosched.payload import Payload
 
 MAX_MESSAGE_BYTES = 16 << 20
@@ -36,6 +37,17 @@ class Control(_Call, frozen=True):
     ids: JobIds
 
 
+class SignalJobs(_Call, frozen=True):
+    ids: JobIds
+    number: Annotated[int, Meta(ge=1, le=64)]
+    target: SignalTarget = "script"
+
+
+class Alter(_Call, frozen=True):
+    id: JobId
+    alteration: Alteration
+
+
 class Maintain(_Call, frozen=True):
     verb: Literal["drain", "resume", "remove"]
     nodes: tuple[str, ...]
@@ -50,6 +62,10 @@ class Status(_Call, frozen=True):
     pass
 
 
+class Site(_Call, frozen=True):
+    pass
+
+
 class ShowJobs(_Call, frozen=True):
     ids: JobIds
 
@@ -59,6 +75,17 @@ class ListJobs(_Call, frozen=True):
 
     after: JobNumber = 0
     ended_too: bool = False
+
+
+class FindJobs(_Call, frozen=True):
+    """Looks at a bounded stretch of the jobs, by number, so a page may be empty before the end."""
+
+    after: JobNumber = 0
+    ended_too: bool = False
+    user: str | None = None
+    name: str | None = None
+    # A Unix time. Jobs that ended before it are left out.
+    since: float | None = None
 
 
 class ListTasks(_Call, frozen=True):
@@ -88,8 +115,8 @@ class RunStep(_Call, frozen=True):
     environment: dict[bytes, bytes]
 
 
-Change = Submit | Control | Maintain
-Query = Ping | Status | ShowJobs | ListJobs | ListTasks | Why
+Change = Submit | Control | SignalJobs | Alter | Maintain
+Query = Ping | Status | Site | ShowJobs | ListJobs | FindJobs | ListTasks | Why
 Call = Change | Query | Wait | RunStep
 
 _ERRORS = {kind.__name__: kind for kind in (BadInputError, DeniedError, UnreachableError)}

@@ -1,21 +1,27 @@
 """Calls that change the state. Their answers are sent only after the turn's commit."""
 
 import logging
+from collections.abc import Callable, Iterable
 
 import msgspec
+from msgspec.structs import replace
 
 from cosched.config.settings import DaemonSettings
+from cosched.core import singleton
+from cosched.core.alter import alter
 from cosched.core.cluster import Cluster
-from cosched.core.control import control
+from cosched.core.control import control, signal
 from cosched.core.errors import CoschedError
 from cosched.core.job import Caller, Job
 from cosched.core.maintenance import maintain
+from cosched.core.spec import Dependency, JobId, JobSpec
 from cosched.core.submit import submit
 from cosched.net import calls
 from cosched.net.views import Submitted
 from cosched_daemon.access import check_may_submit
 from cosched_daemon.job_views import no_such_job
 from cosched_daemon.store import NewJob, Store
+from cosched_daemon.task_numbers import Numbers
 
 log = logging.getLogger(__name__)
 
@@ -29,15 +35,30 @@ class Changes:
         self._store = store
         self._settings = settings
         self._loaded: dict[int, Job | None] = {}
+        self._numbers = Numbers(cluster, store)
 
     def apply(self, call: calls.Change, caller: Caller, now: float) -> object:
+        cluster = self._cluster
         match call:
             case calls.Submit():
                 return self._submit(call, caller, now)
             case calls.Control():
-                return self._control(call, caller, now)
+                return self._each(
+                    call.ids,
+                    f"{caller.user.name}: {call.verb}",
+                    lambda job, target: control(cluster, call.verb, job, target, caller, now),
+                )
+            case calls.SignalJobs():
+                return self._each(
+                    call.ids,
+                    f"{caller.user.name}: signal {call.number} to",
+                    lambda job, id_: signal(cluster, job, id_, call.number, call.target, caller),
+                )
+            case calls.Alter():
+                self._alter(call, caller, now)
+                return None
             case calls.Maintain():
-                maintain(self._cluster, call.verb, call.nodes, call.reason, caller, now)
+                maintain(cluster, call.verb, call.nodes, call.reason, caller, now)
                 log.info("%s: %s %s", caller.user.name, call.verb, ", ".join(call.nodes))
                 return None
 
@@ -49,25 +70,49 @@ class Changes:
         job = None if earlier is None else self._job(earlier)
         if job is None:
             check_may_submit(self._settings, caller)
-            numbers = {dependency.on.job for dependency in call.spec.dependencies}
-            parents = {number: parent for number in numbers if (parent := self._job(number))}
-            job = submit(self._cluster, call.spec, caller, parents, now)
+            spec = self._prepared(call.spec, caller)
+            job = submit(self._cluster, spec, caller, self._parents(spec.dependencies), now)
             self.new_jobs[key] = NewJob(job.number, msgspec.msgpack.encode(call.payload))
         return Submitted(str(job.number), job.spec.warnings)
 
-    def _control(self, call: calls.Control, caller: Caller, now: float) -> list[str]:
+    def _prepared(self, spec: JobSpec, caller: Caller) -> JobSpec:
+        spec = replace(spec, dependencies=self._resolved(spec.dependencies))
+        return singleton.linked(self._cluster, spec, caller.user.uid, self._cluster.next_number)
+
+    def _alter(self, call: calls.Alter, caller: Caller, now: float) -> None:
+        job, target = self._target(call.id)
+        alteration = call.alteration
+        if alteration.dependencies:
+            alteration = replace(alteration, dependencies=self._resolved(alteration.dependencies))
+        parents = self._parents(alteration.dependencies or ())
+        alter(self._cluster, job, target, alteration, caller, parents, now)
+        log.info("%s: alter %s: %.1000r", caller.user.name, target, alteration)
+
+    def _each(
+        self, ids: tuple[JobId, ...], what: str, act: Callable[[Job, JobId], None]
+    ) -> list[str]:
         problems = []
-        for target in call.ids:
+        for job_id in ids:
             try:
-                job = self._job(target.job)
-                if job is None or not job.mask(target):
-                    raise no_such_job(target)
-                control(self._cluster, call.verb, job, target, caller, now)
+                act(*self._target(job_id))
             except CoschedError as error:
                 problems.append(str(error))
-        ids = " ".join(map(str, call.ids))
-        log.info("%s: %s %s (%d refused)", caller.user.name, call.verb, ids, len(problems))
+        log.info("%s %s (%d refused)", what, " ".join(map(str, ids)), len(problems))
         return problems
+
+    def _target(self, job_id: JobId) -> tuple[Job, JobId]:
+        target = self._numbers.resolve(job_id)
+        job = self._job(target.job)
+        if job is None or not job.mask(target):
+            raise no_such_job(job_id)
+        return job, target
+
+    def _resolved(self, dependencies: Iterable[Dependency]) -> tuple[Dependency, ...]:
+        return tuple(Dependency(each.kind, self._numbers.resolve(each.on)) for each in dependencies)
+
+    def _parents(self, dependencies: Iterable[Dependency]) -> dict[int, Job]:
+        numbers = {dependency.on.job for dependency in dependencies}
+        return {number: parent for number in numbers if (parent := self._job(number))}
 
     def _job(self, number: int) -> Job | None:
         """A job that ended in this turn is not in the store yet."""

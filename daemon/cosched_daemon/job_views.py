@@ -1,5 +1,6 @@
 """Jobs as commands see them. Good for one committed state."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
@@ -52,10 +53,15 @@ class JobViews:
         while not views and (
             numbers := self._store.numbers_after(after, PAGE, ended_too=ended_too)
         ):
-            for number in numbers:
-                with suppress(DamagedRecordError):
-                    views.append(self.one(JobId(number)))
-            after = numbers[-1]
+            views, after = self.sound(numbers), numbers[-1]
+        return views
+
+    def sound(self, numbers: Iterable[int]) -> list[JobView]:
+        """A job whose record is damaged is left out."""
+        views = []
+        for number in numbers:
+            with suppress(DamagedRecordError):
+                views.append(self.one(JobId(number)))
         return views
 
     def task_page(self, number: int, first: int) -> list[JobView]:

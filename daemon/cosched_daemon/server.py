@@ -23,12 +23,15 @@ from cosched.net.tickets import Asker
 from cosched.net.views import Pong
 from cosched_daemon import access
 from cosched_daemon.changes import Changes
+from cosched_daemon.history import History
 from cosched_daemon.job_views import JobViews
 from cosched_daemon.node_views import cluster_view
 from cosched_daemon.policy import policy_of
 from cosched_daemon.router import RemoteAsker, Router
 from cosched_daemon.sessions import Sessions
+from cosched_daemon.site_view import site_view
 from cosched_daemon.store import Store, StoreError
+from cosched_daemon.task_numbers import Numbers
 from cosched_daemon.waiters import Waiters
 
 log = logging.getLogger(__name__)
@@ -53,6 +56,7 @@ class Server:
         self._router = router
         self._local = local
         self._waiters = Waiters()
+        self._history = History(store)
         self._load()
 
     def tick(self) -> None:
@@ -148,23 +152,30 @@ class Server:
         now: float,
     ) -> None:
         views = JobViews(self._cluster, self._store, self._sessions, caller, now)
+        resolve = Numbers(self._cluster, self._store).resolve
         match call:
             case calls.Ping():
                 asker.reply(Reply.of(Pong(__version__, caller)))
             case calls.Status():
                 asker.reply(Reply.of(cluster_view(self._cluster, self._sessions.by_node)))
+            case calls.Site():
+                asker.reply(Reply.of(site_view(self._cluster, self._settings)))
             case calls.ShowJobs():
-                asker.reply(Reply.of([views.one(job_id) for job_id in call.ids]))
+                asker.reply(Reply.of([views.one(resolve(job_id)) for job_id in call.ids]))
             case calls.ListJobs():
                 asker.reply(Reply.of(views.page(call.after, call.ended_too)))
+            case calls.FindJobs():
+                numbers, after = self._history.find(call)
+                asker.reply(Reply.of((views.sound(numbers), after)))
             case calls.ListTasks():
                 asker.reply(Reply.of(views.task_page(call.job, call.first)))
             case calls.Why():
-                asker.reply(Reply.of(views.why(call.id)))
+                asker.reply(Reply.of(views.why(resolve(call.id))))
             case calls.Wait():
-                for job_id in call.ids:
+                ids = [resolve(job_id) for job_id in call.ids]
+                for job_id in ids:
                     views.record(job_id)
-                self._waiters.add(self._cluster, asker, call.ids)
+                self._waiters.add(self._cluster, asker, ids)
             case calls.RunStep():
                 self._sessions.run_step(asker, caller, call)
 

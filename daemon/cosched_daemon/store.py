@@ -92,8 +92,9 @@ class Store:
                 keys = ((*key, job.number) for key, job in new_jobs.items())
                 write("INSERT INTO submit_keys VALUES (?, ?, ?)", keys)
                 write("INSERT INTO payloads VALUES (?, ?)", new_jobs.values())
-                last = max(job.number for job in new_jobs.values())
-                self._db.execute("UPDATE cluster SET next_job = ?", (last + 1,))
+                last = effects.jobs[max(job.number for job in new_jobs.values())]
+                following = last.number + last.spec.numbers_taken
+                self._db.execute("UPDATE cluster SET next_job = ?", (following,))
             for number, job in effects.jobs.items():
                 row = (number, job.ended_at is not None, _encode(job))
                 self._db.execute("REPLACE INTO jobs VALUES (?, ?, ?)", row)
@@ -153,6 +154,26 @@ class Store:
         only_open = "" if ended_too else "AND NOT ended"
         query = f"SELECT number FROM jobs WHERE number > ? {only_open} ORDER BY number LIMIT ?"
         return [found for (found,) in self._rows(query, number, limit)]
+
+    def records_after(
+        self, number: int, limit: int, *, ended_too: bool
+    ) -> dict[int, JobRecord | None]:
+        """None stands for a damaged one."""
+        only_open = "" if ended_too else "AND NOT ended"
+        query = f"""SELECT number, record FROM jobs WHERE number > ? {only_open}
+            ORDER BY number LIMIT ?"""
+        records: dict[int, JobRecord | None] = {}
+        for found, record in self._rows(query, number, limit):
+            try:
+                records[found] = self._decode(_JOB, record, f"job {found}")
+            except DamagedRecordError:
+                records[found] = None
+        return records
+
+    def number_up_to(self, number: int) -> int:
+        """The highest number of a job that is at most this, or 0."""
+        [(found,)] = self._rows("SELECT max(number) FROM jobs WHERE number <= ?", number)
+        return found or 0
 
     def task(self, task_id: JobId) -> Task | None:
         query = "SELECT record FROM tasks WHERE job = ? AND position = ?"

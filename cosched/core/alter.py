@@ -1,0 +1,134 @@
+"""Changing a job that is already queued. A refusal changes nothing.
+
+A job that waits is held to the same rules as at submit. Once a task runs, the nodes have acted on
+the spec, so only what they never see again can change.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from cosched.core import dependencies, singleton, submit
+from cosched.core.alteration import Alteration as Alteration
+from cosched.core.cluster import Cluster
+from cosched.core.control import check_may_touch
+from cosched.core.errors import BadInputError, CoschedError, DeniedError
+from cosched.core.job import Caller, Job
+from cosched.core.policy import DEFAULT_QUEUE
+from cosched.core.spec import (
+    JobId,
+    JobSpec,
+)
+
+_HARMLESS = frozenset({"name", "comment", "throttle"})
+_WORDS = {"walltime_s": "walltime", "begin_at": "start time", "request": "resources"}
+
+
+def alter(
+    cluster: Cluster,
+    job: Job,
+    target: JobId,
+    alteration: Alteration,
+    caller: Caller,
+    parents: Mapping[int, Job],
+    now: float,
+) -> None:
+    """`parents` holds each job that the alteration's dependencies name, if it exists."""
+    given = {field: value for field, value in asdict(alteration).items() if value is not None}
+    _check_alterable(job, target, given, caller)
+    spec = _altered(job, given)
+    if given.keys() <= _HARMLESS:
+        job.respecify(spec)
+    else:
+        spec = _vetted(cluster, job, spec, alteration, caller)
+        relinks = alteration.dependencies is not None or bool(alteration.singleton)
+        if relinks:
+            spec = singleton.linked(cluster, spec, job.record.owner.uid, job.number)
+            parents = _checked_parents(cluster, job, spec, parents)
+        cluster.queue.withdraw([job])
+        job.respecify(spec)
+        if alteration.request:
+            submit.observe(cluster, job)
+        if relinks:
+            _detach(cluster, job)
+            dependencies.attach(cluster, job, parents, now)
+        cluster.defer(job, now)
+    cluster.save_job(job)
+    cluster.queue.offer(job)
+
+
+def _check_alterable(job: Job, target: JobId, given: Mapping[str, Any], caller: Caller) -> None:
+    check_may_touch(caller, job, target, "alter")
+    if job.ended:
+        raise CoschedError(f"job {target} has already ended")
+    if target.task is not None:
+        raise BadInputError(f"an array's tasks share their settings; alter job {job.number}")
+    if "throttle" in given and not job.spec.array:
+        raise BadInputError(f"job {target} is not an array, so it has no throttle")
+    if "singleton" in given and "dependencies" not in given:
+        raise BadInputError("give the job's other dependencies too, even if there are none")
+    if job.running and (fixed := [_WORDS.get(f, f) for f in given if f not in _HARMLESS]):
+        raise CoschedError(
+            f"job {target} is running, so its {' and '.join(fixed)} cannot change; only its name, "
+            "its comment and an array's throttle can"
+        )
+
+
+def _altered(job: Job, given: Mapping[str, Any]) -> JobSpec:
+    fields = dict(given)
+    if job.spec.array and "throttle" in fields:
+        fields["array"] = replace(job.spec.array, throttle=fields.pop("throttle") or None)
+    if "dependencies" in fields:
+        fields.setdefault("singleton", False)
+    if "begin_at" in fields:
+        fields["begin_at"] = fields["begin_at"] or None
+    return replace(job.spec, **fields)
+
+
+def _vetted(
+    cluster: Cluster, job: Job, spec: JobSpec, alteration: Alteration, caller: Caller
+) -> JobSpec:
+    """What submit would only warn of is refused, since the job is better off as it was."""
+    queues = dict.fromkeys([DEFAULT_QUEUE, *cluster.policy.queues])
+    if alteration.queue and alteration.queue not in queues:
+        raise BadInputError(f"there is no queue {spec.queue!r}; there are: {', '.join(queues)}")
+    if (alteration.priority or 0) > 0 and not caller.admin:
+        raise DeniedError("only an administrator can raise a priority above 0")
+    # What its queue gave it is taken back, since `vet` applies the queue's rules again.
+    rules = cluster.policy.queue(job.spec.queue)
+    spec = replace(
+        spec,
+        priority=spec.priority - (rules.priority if alteration.priority is None else 0),
+        preemptible=spec.preemptible and not rules.preemptible,
+    )
+    # The accounts are the owner's, and a priority that an administrator once raised stands.
+    return submit.vet(cluster, spec, Caller(job.record.owner, admin=True))
+
+
+def _checked_parents(
+    cluster: Cluster, job: Job, spec: JobSpec, named: Mapping[int, Job]
+) -> dict[int, Job]:
+    numbers = {dependency.on.job for dependency in spec.dependencies}
+    parents = {n: parent for n in numbers if (parent := cluster.jobs.get(n) or named.get(n))}
+    dependencies.check(spec, parents)
+    if job.number in numbers:
+        raise BadInputError(f"job {job.number} cannot depend on itself")
+    seen, frontier = {job.number}, [job.number]
+    while frontier:
+        waiting = cluster.dependents.get(frontier.pop(), set()) - seen
+        waiting = {number for number in waiting if number in cluster.jobs}
+        if circle := waiting & numbers:
+            raise BadInputError(
+                f"job {min(circle)} already waits for job {job.number}, so neither could start"
+            )
+        seen |= waiting
+        frontier += waiting
+    return parents
+
+
+def _detach(cluster: Cluster, job: Job) -> None:
+    for number in job.unmet:
+        cluster.dependents.get(number, set()).discard(job.number)
+    job.unmet.clear()
+    job.gated.clear()

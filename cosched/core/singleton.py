@@ -1,0 +1,52 @@
+"""Jobs that wait for their owner's earlier jobs of the same name.
+
+A singleton has an `afterany` dependency on just the latest of those, and looks again when that one
+ends. So a chain of them stores one dependency each, and cancelling a link does not break it.
+"""
+
+from collections.abc import Iterable
+from itertools import takewhile
+
+from msgspec.structs import replace
+
+from cosched.core.cluster import Cluster
+from cosched.core.errors import BadInputError
+from cosched.core.job import Job
+from cosched.core.spec import MAX_DEPENDENCIES, Dependency, JobId, JobSpec
+
+
+def linked(cluster: Cluster, spec: JobSpec, uid: int, number: int) -> JobSpec:
+    """The spec of job `number`, which may be the next, with the dependency that it needs."""
+    if not spec.singleton:
+        return spec
+    if len(spec.dependencies) >= MAX_DEPENDENCIES:
+        raise BadInputError(f"a singleton may have {MAX_DEPENDENCIES - 1:,} other dependencies")
+    earlier = (job for job in reversed(cluster.jobs.values()) if job.number < number)
+    link = _link(earlier, spec.name, uid)
+    if link is None or link in spec.dependencies:
+        return spec
+    return replace(spec, dependencies=(*spec.dependencies, link))
+
+
+def wait_on(cluster: Cluster, job: Job, parent: Job) -> None:
+    """Call when a job's dependencies on `parent` have been reviewed."""
+    spec, spent = job.spec, Dependency("afterany", JobId(parent.number))
+    if not (spec.singleton and parent.ended and job.waiting and spent in spec.dependencies):
+        return
+    earlier = list(takewhile(lambda other: other.number < job.number, cluster.jobs.values()))
+    link = _link(reversed(earlier), spec.name, job.record.owner.uid)
+    if link is None or link in spec.dependencies:
+        return
+    dependencies = tuple(link if each == spent else each for each in spec.dependencies)
+    job.spec = job.record.spec = replace(spec, dependencies=dependencies)
+    job.unmet.setdefault(link.on.job, []).append(link)
+    job.gated.pop(link.on.job, None)
+    cluster.dependents.setdefault(link.on.job, set()).add(job.number)
+    cluster.save_job(job)
+
+
+def _link(latest_first: Iterable[Job], name: str, uid: int) -> Dependency | None:
+    for job in latest_first:
+        if job.spec.name == name and job.record.owner.uid == uid:
+            return Dependency("afterany", JobId(job.number))
+    return None
