@@ -300,7 +300,7 @@ def test_a_cpu_job_sees_no_gpu(others_denied):
 def test_samples_follow_the_device(start_host, minimal):
     host = start_host([{}], minimal)
     idle = GpuUsage(utilisation_percent=0, memory_mib=0, power_w=50)
-    assert host.sample(A) == {A: GpuSample(idle, {})}
+    assert host.sample(A) == {A: GpuSample(idle, {}, None if minimal else {})}
 
     processes = {41: 6000, 42: None}
     host.nvml.set(
@@ -308,6 +308,43 @@ def test_samples_follow_the_device(start_host, minimal):
     )
     busy = GpuUsage(utilisation_percent=87, memory_mib=6144, power_w=312.5)
     assert host.sample(A) == {A: GpuSample(busy, processes)}
+
+
+@pytest.mark.parametrize(
+    ("device_percent", "listed", "expected"),
+    [
+        (90, {41: 70, 42: 20}, {41: 70, 42: 20}),
+        (None, {41: 70}, {41: 70}),
+        (0, {}, {}),
+        (90, {}, None),
+        (None, {}, None),
+        (0, None, None),
+        (90, {41: 70, 0: 0}, {41: 70}),
+        (90, {0: 0}, None),
+        (90, {41: 70, 42: 4_000_000}, None),
+    ],
+)
+def test_utilisation_by_process_is_given_only_where_it_is_known(
+    start_host, device_percent, listed, expected
+):
+    host = start_host([{"utilisation_percent": device_percent, "process_utilisation": listed}])
+    assert host.sample(A)[A].process_utilisation_percent == expected
+
+
+def test_an_old_library_has_neither_utilisation_by_process_nor_mps_clients(start_host):
+    gpu = {"process_utilisation": {41: 70}, "processes": {41: 5}, "mps_processes": {42: 6}}
+    sample = start_host([gpu], minimal=True).sample(A)[A]
+    assert (sample.process_memory_mib, sample.process_utilisation_percent) == ({41: 5}, None)
+
+
+def test_the_memory_of_each_mps_client_counts_once(start_host):
+    processes = {40: 30, 41: 500, 42: None, 43: 700}
+    clients = {41: 500, 42: 600, 43: None, 44: 800}
+    host = start_host([{"processes": processes, "mps_processes": clients}])
+    assert host.sample(A)[A].process_memory_mib == {40: 30, 41: 500, 42: 600, 43: 700, 44: 800}
+
+    host.nvml.set([{"processes": processes, "mps_processes": None}])
+    assert host.sample(A)[A].process_memory_mib == processes
 
 
 def test_the_drivers_own_reserve_is_not_counted_as_use(start_host):

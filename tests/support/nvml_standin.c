@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/time.h>
 #include <unistd.h>
 
 enum {
@@ -28,6 +29,7 @@ typedef struct { u64 total, free, used; } Memory;
 typedef struct { unsigned version; u64 total, reserved, free, used; } MemoryV2;
 typedef struct { unsigned gpu, memory; } Utilization;
 typedef struct { unsigned pid; u64 used; unsigned gpu_instance, compute_instance; } Process;
+typedef struct { unsigned pid; u64 at_us; unsigned sm, memory, encoder, decoder; } ProcessSample;
 typedef struct {
     char legacy_id[16];
     unsigned domain, bus, device, device_id, subsystem_id;
@@ -181,9 +183,7 @@ int nvmlDeviceGetTotalEnergyConsumption(Device device, u64 *energy_mj) {
 }
 
 /* The value is a count, then a pid and a size for each process. */
-int nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned *count, Process *processes) {
-    TRY(begin(device, "ComputeRunningProcesses"));
-    char *cursor = find(device, "processes");
+static int list_processes(char *cursor, unsigned *count, Process *processes) {
     if (!cursor) return NOT_SUPPORTED;
     unsigned room = *count;
     *count = strtoul(cursor, &cursor, 10);
@@ -194,6 +194,11 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned *count, Proc
         processes[i].gpu_instance = processes[i].compute_instance = ~0u;
     }
     return SUCCESS;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned *count, Process *processes) {
+    TRY(begin(device, "ComputeRunningProcesses"));
+    return list_processes(find(device, "processes"), count, processes);
 }
 
 /* The value is a count, then the CPUs. */
@@ -210,6 +215,35 @@ int nvmlDeviceGetCpuAffinity(Device device, unsigned words, u64 *mask) {
 }
 
 #ifndef MINIMAL
+
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(Device device, unsigned *count, Process *clients) {
+    TRY(begin(device, "MPSComputeRunningProcesses"));
+    return list_processes(find(device, "mps_processes"), count, clients);
+}
+
+/* The value is a count, then a pid and a percentage for each process. Like the driver, this asks
+ * for more room than it needs, and gives only samples that are newer than `since_us`. */
+int nvmlDeviceGetProcessUtilization(Device device, ProcessSample *samples, unsigned *count,
+                                    u64 since_us) {
+    TRY(begin(device, "ProcessUtilization"));
+    char *cursor = find(device, "process_utilisation");
+    if (!cursor) return NOT_SUPPORTED;
+    struct timeval now;
+    gettimeofday(&now, NULL);
+    u64 at_us = now.tv_sec * 1000000ull + now.tv_usec;
+    unsigned found = strtoul(cursor, &cursor, 10);
+    if (found == 0 || at_us <= since_us) return NOT_FOUND;
+    if (!samples || *count < found) {
+        *count = found + 100;
+        return INSUFFICIENT_SIZE;
+    }
+    *count = found;
+    for (unsigned i = 0; i < found; i++) {
+        samples[i] = (ProcessSample){.pid = strtoul(cursor, &cursor, 10), .at_us = at_us};
+        samples[i].sm = strtoul(cursor, &cursor, 10);
+    }
+    return SUCCESS;
+}
 
 int nvmlDeviceGetMemoryInfo_v2(Device device, MemoryV2 *out) {
     if (out->version != (2u << 24 | sizeof *out)) return ARGUMENT_VERSION_MISMATCH;

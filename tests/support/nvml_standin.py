@@ -19,11 +19,13 @@ answers NotSupported.
     energy_j             0
     near_cores           None, or CPU ids
     processes            {}, or MiB (or None) by pid
+    mps_processes        {}, or the same for the clients of an MPS server
+    process_utilisation  {}, which answers NotFound, or percent by pid
     errors               {}, or a code by function: {"PowerUsage": NOT_SUPPORTED}. "*" is all.
     mig                  None, or a list with a dict for each instance and None for an empty slot
 
 An instance takes uuid (mig_uuid(index, slot)), name, gi (slot + 1), ci (0), memory_mib (5120),
-reserved_mib, used_mib, processes and errors.
+reserved_mib, used_mib, processes, mps_processes and errors.
 """
 
 import json
@@ -66,7 +68,10 @@ def capability_minor(minor: int, gi: int, ci: int | None = None) -> int:
 
 
 class StandinNvml:
-    """Starts with no devices. A `minimal` build lacks PCI, MIG and the newer memory query."""
+    """Starts with no devices.
+
+    A `minimal` build lacks PCI, MIG, MPS, utilisation by process and the newer memory query.
+    """
 
     def __init__(self, folder: Path, minimal: bool = False) -> None:
         folder = folder.resolve()
@@ -112,7 +117,13 @@ class StandinNvml:
 
 
 def _with_defaults(settings: Settings, **defaults: Any) -> dict[str, Any]:
-    defaults |= {"reserved_mib": 0, "used_mib": 0, "processes": {}, "errors": {}}
+    defaults |= {
+        "reserved_mib": 0,
+        "used_mib": 0,
+        "processes": {},
+        "mps_processes": {},
+        "errors": {},
+    }
     if unknown := settings.keys() - defaults.keys():
         raise TypeError(f"unknown keys {sorted(unknown)}; choose from {sorted(defaults)}")
     return {**defaults, **settings}
@@ -127,13 +138,14 @@ def _board(index: int, settings: Settings) -> Settings:
         pci=f"0000:{0x10 + index:02x}:00.0",
         memory_mib=40_960,
         utilisation_percent=0,
+        process_utilisation={},
         power_w=50.0,
         energy_j=0,
         near_cores=None,
         mig=None,
     )
     if board["mig"] is not None:
-        board["utilisation_percent"] = None
+        board["utilisation_percent"] = board["process_utilisation"] = None
         board["mig"] = [
             None if instance is None else _instance(index, slot, instance)
             for slot, instance in enumerate(board["mig"])
@@ -180,13 +192,11 @@ def _device_lines(device: Settings) -> Iterator[str]:
         values["memory"] = [size_mib << 20 for size_mib in sizes_mib]
     if (cores := device.get("near_cores")) is not None:
         values["cores"] = [len(cores), *cores]
-    if (processes := device["processes"]) is not None:
-        values["processes"] = [len(processes)]
-        for pid, size_mib in processes.items():
-            values["processes"] += [
-                pid,
-                _SIZE_NOT_AVAILABLE if size_mib is None else size_mib << 20,
-            ]
+    for key, scale in (("processes", 2**20), ("mps_processes", 2**20), ("process_utilisation", 1)):
+        if (by_pid := device.get(key)) is not None:
+            values[key] = [len(by_pid)]
+            for pid, value in by_pid.items():
+                values[key] += [pid, _SIZE_NOT_AVAILABLE if value is None else round(value * scale)]
 
     yield f"{uuid} present 1"
     for key, words in values.items():

@@ -1,7 +1,10 @@
 """What the GPUs are doing now. A reading that NVML cannot give is None, never zero."""
 
+import time
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import fmean
 
 import pynvml
 
@@ -9,12 +12,19 @@ from cosched.usage import GpuUsage
 from cosched_agent.nvml import library
 from cosched_agent.nvml.library import ERRORS, Handle, optional
 
+# A little over the driver's longest sample period, so that a busy process is always in it.
+_UTILISATION_WINDOW_S = 1.2
+# pynvml raises for a first call that succeeds, which means that there is nothing to fetch.
+_NO_SAMPLES = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS)
+
 
 @dataclass(frozen=True)
 class GpuSample:
     usage: GpuUsage
     # By pid, as the host's pid namespace numbers them. None where the list is unknown.
     process_memory_mib: dict[int, int | None] | None = None
+    # SM use in about the last second, by pid. A process that is not listed used none.
+    process_utilisation_percent: dict[int, float] | None = None
 
 
 def sample_gpus(uuids: Iterable[str]) -> dict[str, GpuSample]:
@@ -64,7 +74,8 @@ def _sample(handle: Handle) -> GpuSample:
         rates = optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
         memory = library.memory(handle)
         power_mw = optional(pynvml.nvmlDeviceGetPowerUsage, handle)
-        processes = optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+        memory_by_pid = _process_memory_mib(handle)
+        percent_by_pid = optional(_process_utilisation_percent, handle)
     except ERRORS as error:
         return _faulty(f"NVML reports '{error}'")
     usage = GpuUsage(
@@ -72,9 +83,40 @@ def _sample(handle: Handle) -> GpuSample:
         memory_mib=None if memory is None else _mib(memory.used),
         power_w=None if power_mw is None else power_mw / 1000,
     )
+    # Some drivers never have a sample, so only an idle device shows that no process is busy.
+    if not percent_by_pid and usage.utilisation_percent != 0:
+        percent_by_pid = None
+    return GpuSample(usage, memory_by_pid, percent_by_pid)
+
+
+def _process_memory_mib(handle: Handle) -> dict[int, int | None] | None:
+    # On a driver without them, the unversioned names raise an error that is not an NVMLError.
+    processes = optional(pynvml.nvmlDeviceGetComputeRunningProcesses_v3, handle)
     if processes is None:
-        return GpuSample(usage)
-    return GpuSample(usage, {process.pid: _mib(process.usedGpuMemory) for process in processes})
+        return None
+    # MPS clients have a list of their own. One that is in both lists counts once.
+    clients = optional(pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v3, handle) or []
+    by_size = sorted([*processes, *clients], key=lambda process: process.usedGpuMemory or 0)
+    return {process.pid: _mib(process.usedGpuMemory) for process in by_size}
+
+
+def _process_utilisation_percent(handle: Handle) -> dict[int, float] | None:
+    # The driver stamps its samples with the wall clock.
+    since_us = int((time.time() - _UTILISATION_WINDOW_S) * 1e6)
+    try:
+        samples = pynvml.nvmlDeviceGetProcessUtilization(handle, since_us)
+    except pynvml.NVMLError as error:
+        if library.error_code(error) in _NO_SAMPLES:
+            return {}
+        raise
+    percents: dict[int, list[int]] = defaultdict(list)
+    # Some drivers pad the list with empty entries, and some fill it with nonsense.
+    for sample in samples:
+        if sample.smUtil > 100:
+            return None
+        if sample.pid:
+            percents[sample.pid].append(sample.smUtil)
+    return {pid: fmean(values) for pid, values in percents.items()}
 
 
 def _mib(size_bytes: int | None) -> int | None:
