@@ -23,7 +23,7 @@ def up(argv: list[str]) -> None:
         "--emulate",
         metavar="SHAPE",
         help="declared nodes that run real processes on this machine's CPUs, with GPUs that are "
-        "only bookkeeping",
+        "only bookkeeping: nodes=N,cores=N,gpus=N,mem=SIZE,gpu_mem=SIZE (40G unless given)",
     )
     kind.add_argument("--this-machine", action="store_true", help="go back to the one real node")
     arguments = parser.parse_args(argv)

@@ -28,13 +28,13 @@ def parse_emulation(text: str) -> Nodes:
     given: dict[str, int] = {}
     for part in text.split(","):
         key, equals, value = (piece.strip() for piece in part.partition("="))
-        if not equals or key not in (*_RANGES, "mem") or key in given:
+        if not equals or key not in (*_RANGES, "mem", "gpu_mem") or key in given:
             raise BadInputError(f"--emulate: cannot use {part!r}; write it like {_EXAMPLE}")
         low, high = _RANGES.get(key, (1, 0))
-        if key == "mem":
+        if key in ("mem", "gpu_mem"):
             given[key] = parse_size_mib(value)
             if not given[key]:
-                raise BadInputError("--emulate: mem must be more than 0")
+                raise BadInputError(f"--emulate: {key} must be more than 0")
         elif re.fullmatch(r"[0-9]{1,9}", value) and low <= int(value) <= high:
             given[key] = int(value)
         else:
@@ -42,6 +42,8 @@ def parse_emulation(text: str) -> Nodes:
     cores = given.get("cores", len(os.sched_getaffinity(0)))
     memory = f"{given.get('mem', cores * _MEMORY_PER_CORE_MIB)}M"
     shape: dict[str, int | str] = {"cores": cores, "gpus": given.get("gpus", 0), "memory": memory}
+    if "gpu_mem" in given:
+        shape["gpu_memory"] = f"{given['gpu_mem']}M"
     return {f"node{i + 1}": shape | {"first_cpu": i * cores} for i in range(given.get("nodes", 1))}
 
 
