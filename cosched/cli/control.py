@@ -1,12 +1,16 @@
-"""cosched wait, cancel, hold, release and requeue."""
+"""cosched wait, cancel, hold, release, requeue and signal."""
+
+from signal import Signals
+from typing import get_args
 
 from cosched.cli.arguments import Parser
 from cosched.cli.outcome import outcome
 from cosched.cli.output import say
 from cosched.client import Client
 from cosched.core.control import Verb
+from cosched.core.errors import BadInputError
 from cosched.core.job import State
-from cosched.core.spec import JobId
+from cosched.core.spec import JobId, SignalTarget
 
 
 def wait(argv: list[str]) -> int:
@@ -38,8 +42,38 @@ def requeue(argv: list[str]) -> int:
     return act("requeue", _ids("requeue", about, argv))
 
 
+def signal(argv: list[str]) -> int:
+    parser = Parser(
+        "cosched signal",
+        "Send a signal to running jobs. A frozen job gets it when it goes on.",
+        "cosched signal USR1 12\ncosched signal TERM 14_3 --to all",
+    )
+    parser.add_argument("signal", metavar="SIGNAL", help="a name, such as USR1, or a number")
+    _add_ids(parser)
+    parser.add_argument(
+        "--to",
+        choices=get_args(SignalTarget),
+        default="script",
+        help="the job's script (the default), the tasks of its `cosched run` steps, or all of it",
+    )
+    arguments = parser.parse_intermixed_args(argv)
+    number = _signal_number(arguments.signal)
+    return _report(Client().signal(list(map(JobId.parse, arguments.ids)), number, arguments.to))
+
+
+def _signal_number(text: str) -> int:
+    if known := Signals.__members__.get("SIG" + text.upper().removeprefix("SIG")):
+        return int(known)
+    if text in map(str, range(1, 65)):
+        return int(text)
+    raise BadInputError(f"{text!r} is not a signal; write a name, such as USR1, or 1 to 64")
+
+
 def act(verb: Verb, ids: list[JobId], program: str = "cosched") -> int:
-    problems = Client().control(verb, ids)
+    return _report(Client().control(verb, ids), program)
+
+
+def _report(problems: list[str], program: str = "cosched") -> int:
     for problem in problems:
         say(problem, program)
     return 1 if problems else 0
@@ -47,5 +81,9 @@ def act(verb: Verb, ids: list[JobId], program: str = "cosched") -> int:
 
 def _ids(name: str, about: str, argv: list[str]) -> list[JobId]:
     parser = Parser(f"cosched {name}", about, f"cosched {name} 12 13\ncosched {name} 14_3")
-    parser.add_argument("ids", nargs="+", metavar="ID", help="a job, an array, or one of its tasks")
+    _add_ids(parser)
     return [JobId.parse(text) for text in parser.parse_args(argv).ids]
+
+
+def _add_ids(parser: Parser) -> None:
+    parser.add_argument("ids", nargs="+", metavar="ID", help="a job, an array, or one of its tasks")
