@@ -16,6 +16,7 @@ from cosched.core.errors import BadInputError, CoschedError, DeniedError, Unreac
 from cosched.core.spec import JobId, JobSpec, SignalTarget
 from cosched.home import Home, find_socket
 from cosched.net import calls
+from cosched.net.array_view import ArrayView
 from cosched.net.framing import HEADER, frame, socket_address
 from cosched.net.site import SiteView
 from cosched.net.views import ClusterView, Explanation, JobView, Pong, Submitted
@@ -50,10 +51,13 @@ class Client:
             ) from None
 
     def control(
-        self, verb: Literal["cancel", "hold", "release", "requeue"], ids: Sequence[JobId]
+        self,
+        verb: Literal["cancel", "hold", "release", "requeue"],
+        ids: Sequence[JobId],
+        reason: str = "",
     ) -> list[str]:
         """Acts on each job that it can. Returns why it could not on the others."""
-        pages = (self.call(calls.Control(verb, page), list[str]) for page in _pages(ids))
+        pages = (self.call(calls.Control(verb, page, reason), list[str]) for page in _pages(ids))
         return [problem for page in pages for problem in page]
 
     def signal(
@@ -125,6 +129,9 @@ class Client:
         while page := self.call(calls.ListJobs(after, ended_too), list[JobView]):
             yield from page
             after = int(page[-1].id)
+
+    def array(self, number: int) -> ArrayView:
+        return self.call(calls.ShowArray(number), ArrayView)
 
     def tasks(self, array: JobView) -> Iterator[JobView]:
         first, left = 0, sum((array.tasks or {}).values())

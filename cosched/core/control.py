@@ -25,7 +25,7 @@ def check_may_touch(caller: Caller, job: Job, target: JobId, verb: str) -> None:
 
 
 def control(
-    cluster: Cluster, verb: Verb, job: Job, target: JobId, caller: Caller, now: float
+    cluster: Cluster, verb: Verb, job: Job, target: JobId, caller: Caller, now: float, why: str = ""
 ) -> None:
     """`target` is the job or one of its tasks. Repeating a cancel, hold or release is harmless."""
     check_may_touch(caller, job, target, verb)
@@ -34,9 +34,10 @@ def control(
     if verb != "cancel" and not mask & ~(job.succeeded | job.failed):
         raise CoschedError(f"job {target} has already ended")
     running = [task for task in job.live_tasks(mask) if task.state is State.RUNNING]
+    by = f"by {caller.user.name}" + (f": {why}" if why else "")
     match verb:
         case "cancel":
-            reason = f"cancelled by {caller.user.name}"
+            reason = f"cancelled {by}"
             for task in running:
                 lifecycle.stop(cluster, task, State.CANCELLED, reason, now)
             lifecycle.drop(cluster, job, mask, reason, now)
@@ -44,7 +45,7 @@ def control(
             if not running:
                 raise CoschedError(f"job {target} is not running, so there is nothing to requeue")
             for task in running:
-                reason = f"requeued by {caller.user.name}"
+                reason = f"requeued {by}"
                 lifecycle.stop(cluster, task, State.PENDING, reason, now)
         case "hold":
             if not mask & job.waiting:

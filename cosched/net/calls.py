@@ -35,6 +35,7 @@ class Submit(_Call, frozen=True):
 class Control(_Call, frozen=True):
     verb: Literal["cancel", "hold", "release", "requeue"]
     ids: JobIds
+    reason: Annotated[str, Meta(max_length=1000)] = ""
 
 
 class SignalJobs(_Call, frozen=True):
@@ -95,6 +96,10 @@ class ListTasks(_Call, frozen=True):
     first: Index = 0
 
 
+class ShowArray(_Call, frozen=True):
+    job: JobNumber
+
+
 class Why(_Call, frozen=True):
     id: JobId
 
@@ -116,7 +121,7 @@ class RunStep(_Call, frozen=True):
 
 
 Change = Submit | Control | SignalJobs | Alter | Maintain
-Query = Ping | Status | Site | ShowJobs | ListJobs | FindJobs | ListTasks | Why
+Query = Ping | Status | Site | ShowJobs | ListJobs | FindJobs | ListTasks | ShowArray | Why
 Call = Change | Query | Wait | RunStep
 
 _ERRORS = {kind.__name__: kind for kind in (BadInputError, DeniedError, UnreachableError)}

@@ -20,6 +20,7 @@ from cosched.net import calls
 from cosched.net.views import Submitted
 from cosched_daemon.access import check_may_submit
 from cosched_daemon.job_views import no_such_job
+from cosched_daemon.notices import with_sound_mail
 from cosched_daemon.store import NewJob, Store
 from cosched_daemon.task_numbers import Numbers
 
@@ -46,7 +47,9 @@ class Changes:
                 return self._each(
                     call.ids,
                     f"{caller.user.name}: {call.verb}",
-                    lambda job, target: control(cluster, call.verb, job, target, caller, now),
+                    lambda job, target: control(
+                        cluster, call.verb, job, target, caller, now, call.reason
+                    ),
                 )
             case calls.SignalJobs():
                 return self._each(
@@ -76,6 +79,7 @@ class Changes:
         return Submitted(str(job.number), job.spec.warnings)
 
     def _prepared(self, spec: JobSpec, caller: Caller) -> JobSpec:
+        spec = with_sound_mail(spec, site_sends=self._settings.notify_command is not None)
         spec = replace(spec, dependencies=self._resolved(spec.dependencies))
         return singleton.linked(self._cluster, spec, caller.user.uid, self._cluster.next_number)
 

@@ -15,6 +15,7 @@ from cosched.core.job import Caller, Job, JobRecord, State, Task, bit_of, set_bi
 from cosched.core.shortage import describe
 from cosched.core.spec import JobId
 from cosched.log_paths import expand_path
+from cosched.net.array_view import ArrayView
 from cosched.net.calls import PAGE
 from cosched.net.views import Explanation, JobView
 from cosched.usage import JobUsage
@@ -30,6 +31,10 @@ def waiting_counts(job: Job) -> tuple[int, int]:
     """How many tasks are pending, and how many held."""
     held = (job.waiting if job.record.held_by else job.waiting & job.held).bit_count()
     return job.waiting.bit_count() - held, held
+
+
+def _as_bytes(bitset: int) -> bytes:
+    return bitset.to_bytes((bitset.bit_length() + 7) // 8, "little")
 
 
 class JobViews:
@@ -69,6 +74,24 @@ class JobViews:
         indices = record.spec.array.indices() if record.spec.array else 0
         offsets = islice(set_bits(indices >> first), PAGE)
         return [self._task(record, JobId(number, first + offset)) for offset in offsets]
+
+    def array_sets(self, number: int) -> ArrayView:
+        record = self.record(JobId(number))
+        if not (array := record.spec.array):
+            raise CoschedError(f"job {number} is not an array")
+        job = self._cluster.jobs.get(number)
+        indices = job.indices if job else array.indices()
+        waiting, over = (job.waiting, job.succeeded | job.failed) if job else (0, indices)
+        held = waiting & job.held if job and not record.held_by else waiting
+        dropped = int.from_bytes(record.dropped, "little")
+        return ArrayView(
+            throttle=array.throttle,
+            pending=_as_bytes(waiting & ~held),
+            held=_as_bytes(held),
+            running=_as_bytes(indices & ~(waiting | over)),
+            ended=_as_bytes(over & ~dropped),
+            dropped=_as_bytes(dropped),
+        )
 
     def why(self, job_id: JobId) -> Explanation:
         view = self.one(job_id)

@@ -33,7 +33,7 @@ def serve(config: Path) -> None:
         local = stack.enter_context(closing(LocalServer(settings.socket)))
         router.register(loop.poller)
         loop.poller.register(local.fileno(), zmq.POLLIN)
-        server = Server(settings, store, router, local)
+        server = stack.enter_context(closing(Server(settings, store, router, local)))
         log.info("serving %s and %s, in epoch %d", settings.listen, settings.socket, store.epoch)
         loop.run(server.turn, server.tick)
 

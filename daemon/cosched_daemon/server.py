@@ -25,7 +25,9 @@ from cosched_daemon import access
 from cosched_daemon.changes import Changes
 from cosched_daemon.history import History
 from cosched_daemon.job_views import JobViews
+from cosched_daemon.mailer import Mailer
 from cosched_daemon.node_views import cluster_view
+from cosched_daemon.notices import Notices
 from cosched_daemon.policy import policy_of
 from cosched_daemon.router import RemoteAsker, Router
 from cosched_daemon.sessions import Sessions
@@ -57,12 +59,19 @@ class Server:
         self._local = local
         self._waiters = Waiters()
         self._history = History(store)
+        self._mailer = Mailer(settings.notify_command) if settings.notify_command else None
         self._load()
 
     def tick(self) -> None:
         self._router.reload_peers()
         self._sessions.tick()
         self._waiters.tick()
+        if self._mailer:
+            self._mailer.tick()
+
+    def close(self) -> None:
+        if self._mailer:
+            self._mailer.close()
 
     def turn(self) -> bool:
         """True if scheduling has more to do."""
@@ -92,6 +101,7 @@ class Server:
         else:
             self._sessions.deliver(effects.orders)
             self._waiters.jobs_changed(self._cluster, effects.jobs)
+            self._notify(effects, now)
             restless = self._cluster.queue.restless
         for position, reply in replies.items():
             incoming[position].asker.reply(reply)
@@ -118,6 +128,7 @@ class Server:
         stored = store.next_job_number(), store.nodes(), store.open_jobs(), store.usage()
         self._cluster = restore(policy_of(settings), *stored, time.time())
         self._sessions = Sessions(self._cluster, self._router, store, settings)
+        self._notices = Notices(self._cluster)
 
     def _commit(self, changes: Changes) -> Effects:
         effects = self._cluster.take_effects()
@@ -128,6 +139,19 @@ class Server:
                 state = task.state if task.frozen_at is None else "frozen"
                 log.info("job %s: %s %s", task.attempt, state, nodes)
         return effects
+
+    def _notify(self, effects: Effects, now: float) -> None:
+        if not self._mailer:
+            return
+        try:
+            for event, job_id, record in self._notices.after(effects, now):
+                owner = Caller(record.owner)
+                job = JobViews(self._cluster, self._store, self._sessions, owner, now).one(job_id)
+                self._mailer.post(
+                    event, job, record.spec.mail.addresses if record.spec.mail else ()
+                )
+        except Exception:
+            log.exception("some of a turn's mail was not sent")
 
     def _hear_peers(self, incoming: list[_Incoming], now: float) -> None:
         """Agents' messages are handled at once. Relayed calls are added to `incoming`."""
@@ -169,6 +193,8 @@ class Server:
                 asker.reply(Reply.of((views.sound(numbers), after)))
             case calls.ListTasks():
                 asker.reply(Reply.of(views.task_page(call.job, call.first)))
+            case calls.ShowArray():
+                asker.reply(Reply.of(views.array_sets(call.job)))
             case calls.Why():
                 asker.reply(Reply.of(views.why(resolve(call.id))))
             case calls.Wait():
