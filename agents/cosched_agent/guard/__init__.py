@@ -1,0 +1,29 @@
+"""The interference guard: does a neighbour slow a GPU job down? Pause it and see.
+
+Pure: rates and the time go in, orders and verdicts come out. `watch` notices a fall, `trial`
+measures a recovery, `inquiry` finds whose it is, and `controller` runs one inquiry at a time.
+"""
+
+from cosched_agent.guard.controller import Guard
+from cosched_agent.guard.messages import (
+    Harmful,
+    Harmless,
+    Inconclusive,
+    Output,
+    Owner,
+    Pause,
+    Resume,
+    Suspected,
+)
+
+__all__ = [
+    "Guard",
+    "Harmful",
+    "Harmless",
+    "Inconclusive",
+    "Output",
+    "Owner",
+    "Pause",
+    "Resume",
+    "Suspected",
+]
