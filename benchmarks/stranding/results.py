@@ -1,14 +1,13 @@
 """Trials summed up as a Markdown table."""
 
 import os
-import platform
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
 
 import on_cosched
 import scene
+from page import processor, table
 from scene import Figures
 
 
@@ -55,10 +54,7 @@ def as_markdown(results: Results) -> str:
         "Wrong outputs, in all trials": total("wrong"),
     }
     rows = [[label.strip(), *map(cell, results.trials)] for label, cell in cells.items()]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    table = ("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
-    return "\n".join([*table, "", _conditions(results)])
+    return f"{table(rows)}\n\n{_conditions(results)}"
 
 
 def _conditions(results: Results) -> str:
@@ -66,13 +62,6 @@ def _conditions(results: Results) -> str:
         f"Medians of {len(results.trials[on_cosched.SETUP])} trials. "
         f"{scene.CORES} cores and {scene.GPUS} GPUs, emulated in both systems. "
         f"Slurm {results.slurm_version}.\n"
-        f"Real hardware: {len(os.sched_getaffinity(0))} CPUs ({_processor()}), "
+        f"Real hardware: {len(os.sched_getaffinity(0))} CPUs ({processor()}), "
         f"with a load average of {min(results.loads):.1f} to {max(results.loads):.1f}."
     )
-
-
-def _processor() -> str:
-    for line in Path("/proc/cpuinfo").read_text().splitlines():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.machine()

@@ -3,21 +3,20 @@
 import argparse
 import importlib.util
 import os
-import re
 import shutil
 import signal
 import sys
 import tempfile
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+
 import on_cosched
 import on_slurm
 import scene
+from page import PAGE, replace_block
 from results import Results, as_markdown
 from scene import Figures, TrialError
-
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "comparison.md"
-_TABLE = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
 
 
 def check_machine(write: bool) -> None:
@@ -62,10 +61,7 @@ def write_page(results: Results) -> None:
     import chart
 
     chart.draw(results, PAGE.with_suffix(".svg"))
-    page, found = _TABLE.subn(lambda _: f"\n{as_markdown(results)}\n\n", PAGE.read_text())
-    if not found:
-        sys.exit(f"{PAGE} has lost the comments that mark its table")
-    PAGE.write_text(page)
+    replace_block("results", as_markdown(results))
 
 
 def main() -> None:

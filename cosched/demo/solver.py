@@ -12,7 +12,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from mpi4py import MPI
@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from cosched.demo.program import make_parser, report
 
 Field = NDArray[np.float64]
+Wait = Callable[[Sequence[MPI.Request]], object]
 
 # Iterations, and so messages, grow with the side. It is odd, so that a point lies at the centre.
 GRID = 63
@@ -35,10 +36,12 @@ def _wait(requests: Sequence[MPI.Request]) -> None:
         time.sleep(_POLL_S)
 
 
-def _reduce(comm: MPI.Comm, values: Sequence[float], op: MPI.Op = MPI.SUM) -> list[float]:
+def _reduce(
+    comm: MPI.Comm, values: Sequence[float], op: MPI.Op = MPI.SUM, wait: Wait = _wait
+) -> list[float]:
     own = np.array(values, dtype=np.float64)
     result = np.empty_like(own)
-    _wait([comm.Iallreduce(own, result, op)])
+    wait([comm.Iallreduce(own, result, op)])
     return [float(value) for value in result]
 
 
@@ -50,8 +53,9 @@ def _dot(a: Field, b: Field) -> float:
 class Strip:
     """One rank's rows of the grid."""
 
-    def __init__(self, comm: MPI.Comm, grid: int) -> None:
+    def __init__(self, comm: MPI.Comm, grid: int, wait: Wait = _wait) -> None:
         self.comm = comm
+        self._wait = wait
         self.grid = grid
         self.rows = range(grid * comm.rank // comm.size, grid * (comm.rank + 1) // comm.size)
         self.spacing = 1 / (grid + 1)
@@ -66,7 +70,7 @@ class Strip:
     def _stencil(self, field: Field) -> Field:
         padded = self._padded
         padded[1:-1, 1:-1] = field
-        _wait(
+        self._wait(
             [
                 self.comm.Irecv(padded[0], self._above),
                 self.comm.Irecv(padded[-1], self._below),
@@ -87,7 +91,8 @@ class Strip:
         goal, step, previous_norm = 0.0, 1.0, np.inf
         for iteration in range(20 * self.grid):
             applied = self._stencil(residual)
-            norm, energy = _reduce(self.comm, [_dot(residual, residual), _dot(residual, applied)])
+            products = [_dot(residual, residual), _dot(residual, applied)]
+            norm, energy = _reduce(self.comm, products, wait=self._wait)
             if iteration == 0:
                 goal = norm * _RELATIVE_RESIDUAL**2
             if norm <= goal:

@@ -1,0 +1,45 @@
+"""The founding benchmark runs to its end. Its figures are not judged here."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.cluster import Commands
+from support.shared_library import build_library
+
+pytest.importorskip("numpy")
+pytest.importorskip("mpi4py")
+
+FOUNDING = Path(__file__).parents[2] / "benchmarks" / "founding"
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_it_reports_slowdowns_and_the_gain_and_says_that_no_gpu_was_used(open_folder):
+    commands = Commands(open_folder, TMPDIR=str(open_folder), CUDA_VISIBLE_DEVICES="")
+    commands.program = sys.executable
+    report = commands.run(FOUNDING / "run.py", "--repeats", "1", "--seconds", "1").stdout
+    commands.assert_nothing_is_left()
+    assert len(re.findall(r"slowdown .* \d+\.\d\d +\|$", report, re.MULTILINE)) == 3
+    assert re.search(r"Throughput.* \d+\.\d\d +\|$", report, re.MULTILINE)
+    assert "No GPU was used" in report
+    assert ("one shared core" in report) != ("Fillers were not measured" in report)
+
+
+@pytest.mark.parametrize(("quirk", "right"), [("", True), ("wrong", False)])
+def test_the_solver_checks_what_a_device_computes(tmp_path, quirk, right):
+    driver = build_library(Path(__file__).with_name("cuda_standin.c"), tmp_path / "libcuda.so.1")
+    run = subprocess.run(
+        [sys.executable, FOUNDING / "gpu_solver.py", "cuda", "3", "2", "5"],
+        env=os.environ | driver | {"STANDIN_DEVICES": "1", "STANDIN_QUIRK": quirk},
+        capture_output=True,
+        text=True,
+    )
+    result = json.loads(run.stdout)
+    assert (result["device"], result["ok"], run.returncode == 0) == ("Standin 0", right, right)
