@@ -5,9 +5,10 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from cosched.core.alteration import Alteration
 from cosched.core.attempt import AttemptId
 from cosched.core.errors import BadInputError, CoschedError, DeniedError, UnreachableError
-from cosched.core.spec import Index, JobId, JobNumber, JobSpec
+from cosched.core.spec import Index, JobId, JobNumber, JobSpec, SignalTarget
 from cosched.payload import Payload
 
 MAX_MESSAGE_BYTES = 16 << 20
@@ -34,6 +35,18 @@ class Submit(_Call, frozen=True):
 class Control(_Call, frozen=True):
     verb: Literal["cancel", "hold", "release", "requeue"]
     ids: JobIds
+    reason: Annotated[str, Meta(max_length=1000)] = ""
+
+
+class SignalJobs(_Call, frozen=True):
+    ids: JobIds
+    number: Annotated[int, Meta(ge=1, le=64)]
+    target: SignalTarget = "script"
+
+
+class Alter(_Call, frozen=True):
+    id: JobId
+    alteration: Alteration
 
 
 class Maintain(_Call, frozen=True):
@@ -50,6 +63,10 @@ class Status(_Call, frozen=True):
     pass
 
 
+class Site(_Call, frozen=True):
+    pass
+
+
 class ShowJobs(_Call, frozen=True):
     ids: JobIds
 
@@ -61,11 +78,26 @@ class ListJobs(_Call, frozen=True):
     ended_too: bool = False
 
 
+class FindJobs(_Call, frozen=True):
+    """Looks at a bounded stretch of the jobs, by number, so a page may be empty before the end."""
+
+    after: JobNumber = 0
+    ended_too: bool = False
+    user: str | None = None
+    name: str | None = None
+    # A Unix time. Jobs that ended before it are left out.
+    since: float | None = None
+
+
 class ListTasks(_Call, frozen=True):
     """The next page of an array's tasks."""
 
     job: JobNumber
     first: Index = 0
+
+
+class ShowArray(_Call, frozen=True):
+    job: JobNumber
 
 
 class Why(_Call, frozen=True):
@@ -88,8 +120,8 @@ class RunStep(_Call, frozen=True):
     environment: dict[bytes, bytes]
 
 
-Change = Submit | Control | Maintain
-Query = Ping | Status | ShowJobs | ListJobs | ListTasks | Why
+Change = Submit | Control | SignalJobs | Alter | Maintain
+Query = Ping | Status | Site | ShowJobs | ListJobs | FindJobs | ListTasks | ShowArray | Why
 Call = Change | Query | Wait | RunStep
 
 _ERRORS = {kind.__name__: kind for kind in (BadInputError, DeniedError, UnreachableError)}
