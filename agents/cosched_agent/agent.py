@@ -51,7 +51,9 @@ class Agent:
             self._handle(message)
         if reconnected:
             self._say_hello()
-        if self._welcomed and (news := self._runner.ledger.take_news(time.time())):
+        if self._welcomed and self._runner.steward.urgent:
+            self._uplink.send(self._report())
+        elif self._welcomed and (news := self._runner.ledger.take_news(time.time())):
             self._uplink.send(link.News(news))
 
     def tick(self) -> None:
@@ -90,6 +92,7 @@ class Agent:
             if welcome.cluster_id != self._spool.identity.cluster_id:
                 return
         self._welcomed, self._refusal = True, ""
+        self._runner.steward.rules = welcome.rules
 
     def _say_hello(self) -> None:
         self._welcomed = False
@@ -113,4 +116,5 @@ class Agent:
         self._report_at = time.monotonic() + link.REPORT_INTERVAL_S - TICK_S / 2
         usage, jobs = self._telemetry.usage()
         inventory = self._runner.ledger.inventory(time.time())
-        return link.Report(inventory, usage, tuple(jobs.items()), self._telemetry.gpu_faults())
+        faults, slack = self._telemetry.gpu_faults(), self._runner.steward.report()
+        return link.Report(inventory, usage, tuple(jobs.items()), faults, slack)

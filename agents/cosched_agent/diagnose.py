@@ -25,6 +25,7 @@ _FEATURES: dict[Feature, tuple[str, str]] = {
     "cpuset": ("cores", "affinity only, which a job can leave for a moment"),
     "memory": ("memory", "a watchdog, which a quick allocation can outrun"),
     "devices": ("GPU denial", "CUDA_VISIBLE_DEVICES only, which a job can overwrite"),
+    "cpu": ("fillers", "declined, since nothing else keeps them out of an owner's way"),
 }
 
 

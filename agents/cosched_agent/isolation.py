@@ -18,7 +18,7 @@ from cosched_agent.supervisor.plan import Feature, Limits, Parents
 
 # On v2 a group that has controllers for its children may hold no process itself.
 _LEAF = "cosched-supervisors"
-_CONTROLLERS = ("cpuset", "memory")
+_CONTROLLERS = ("cpu", "cpuset", "memory")
 
 
 class Isolation:
@@ -53,6 +53,7 @@ class Isolation:
             cores="cpuset" if "cpuset" in self.parents else "affinity",
             memory="cgroup" if "memory" in self.parents else "watchdog",
             gpus="device rules" if "devices" in self.parents and not emulated else "environment",
+            fillers="idle priority" if "cpu" in self.parents else "declined",
         )
 
     def shelter(self, pid: int) -> None:
@@ -92,7 +93,9 @@ def _enable_controllers(folder: Path, *, delegated: bool) -> None:
         for pid in pids:
             write(f"{folder}/{_LEAF}/cgroup.procs", pid)
     for controller in sorted(missing):
-        write(f"{folder}/cgroup.subtree_control", f"+{controller}")
+        # One may be refused alone: cpu is, while a real-time process runs outside the root group.
+        with suppress(OSError):
+            write(f"{folder}/cgroup.subtree_control", f"+{controller}")
 
 
 def _probe(feature: Feature, version: int, folder: Path) -> str | None:
@@ -100,7 +103,10 @@ def _probe(feature: Feature, version: int, folder: Path) -> str | None:
     name = f"cosched-probe-{os.getpid()}"
     partition = Partition({feature: (version, str(folder))}, name)
     limits = Limits(
-        cpus=sorted(os.sched_getaffinity(0)), memory_bytes=1 << 30, denied_devices=[("c", 195, 0)]
+        cpus=sorted(os.sched_getaffinity(0)),
+        memory_bytes=1 << 30,
+        denied_devices=[("c", 195, 0)],
+        filling=False,
     )
     try:
         partition.create(limits)

@@ -66,6 +66,7 @@ def discover(settings: AgentSettings) -> Machine:
     memory_mib = find_memory_mib() - settings.reserved_memory
     if memory_mib <= 0:
         raise BadInputError("reserved_memory leaves no memory for jobs")
+    memory_mib = min(memory_mib, int(settings.max_memory or memory_mib))
     survey = nvml.find_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
     gpus = tuple(
         replace(device.gpu, near_cores=tuple(sorted(set(device.gpu.near_cores) & set(cpus))))
@@ -88,7 +89,8 @@ def _emulate(
         cores=tuple(Core(core, core) for core in cores),
         memory_mib=int(declared.memory),
         gpus=tuple(
-            Gpu(uuid=f"emulated-{name}-{i}", model="emulated") for i in range(declared.gpus)
+            Gpu(uuid=f"emulated-{name}-{i}", model="emulated", memory_mib=int(declared.gpu_memory))
+            for i in range(declared.gpus)
         ),
         devices=devices,
         emulated=True,

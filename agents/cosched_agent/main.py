@@ -19,6 +19,7 @@ from cosched_agent.machine import discover
 from cosched_agent.planning import Planner
 from cosched_agent.runner import Runner
 from cosched_agent.spool import Spool
+from cosched_agent.steward import Steward
 from cosched_agent.supervisors import Supervisors
 from cosched_agent.telemetry import Telemetry
 
@@ -46,13 +47,21 @@ def serve(config: Path) -> None:
         supervisors = stack.enter_context(closing(Supervisors(isolation.shelter)))
         uplink = stack.enter_context(closing(Uplink(settings.daemon, settings.daemon_key, key)))
         relay = stack.enter_context(closing(Relay(settings.socket, uplink)))
-        telemetry = Telemetry(machine)
+        telemetry = Telemetry(machine, spool.folder)
+        steward = Steward(
+            str(settings.name),
+            hardware,
+            takes_fillers="cpu" in isolation.parents,
+            foreign_tolerance_mib=int(settings.foreign_gpu_memory),
+        )
         planner = Planner(settings, machine, isolation.parents, spool)
-        runner = Runner(spool, supervisors, planner, telemetry, uplink.send)
+        runner = Runner(spool, supervisors, planner, telemetry, steward, uplink.send)
+        telemetry.start()
         enforcement = isolation.enforcement(emulated=hardware.emulated)
         agent = Agent(settings, machine, enforcement, spool, uplink, relay, runner, telemetry)
         relay.register(loop.poller)
         loop.poller.register(supervisors.fileno(), zmq.POLLIN)
+        loop.poller.register(telemetry.fileno(), zmq.POLLIN)
         loop.run(agent.turn, agent.tick)
 
 

@@ -1,25 +1,41 @@
 """Turns the daemon's launch order into a supervisor's plan: limits, files and environment."""
 
+import json
 import os
 import secrets
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import Path
 
 import msgspec
 
 from cosched.config.settings import AgentSettings
 from cosched.core.attempt import Share
+from cosched.core.request import WHOLE_GPU
 from cosched.core.units import MIB
 from cosched.log_paths import expand_path
 from cosched.net.link import LaunchOrder
 from cosched.payload import JOB_VARIABLES, Payload
-from cosched_agent import dialects, mpi
+from cosched_agent import dialects, mpi, mps, ports
 from cosched_agent.machine import Machine
+from cosched_agent.readings import Resident
 from cosched_agent.spool import Spool
 from cosched_agent.supervisor.owner import LaunchError
-from cosched_agent.supervisor.plan import MARKER, THREADS, Claim, Limits, Parents, Plan, as_text
+from cosched_agent.supervisor.plan import (
+    MARKER,
+    PROGRESS,
+    THREADS,
+    Claim,
+    Hook,
+    Limits,
+    Parents,
+    Plan,
+    as_text,
+)
 
 _NODEFILE = "nodefile"
+# For steps that are started from outside the job.
+_VARIABLES = "variables"
 _LOOPBACK = "127."
 
 
@@ -32,9 +48,30 @@ class Planner:
         self._parents = parents
         self._spool = spool
 
-    def plan(self, order: LaunchOrder) -> Plan:
+    def share_of(self, order: LaunchOrder) -> Share:
+        share = next((share for share in order.shares if share.node == self._settings.name), None)
+        if share is None or not self.machine.has(share):
+            raise LaunchError("node_fault", "the node no longer has the hardware it was promised")
+        if share.filling and "cpu" not in self._parents:
+            raise LaunchError("node_fault", "the node has no cpu cgroup to run a filler in")
+        return share
+
+    def resident(self, order: LaunchOrder, others: Collection[Resident]) -> Resident:
+        share, uid = self.share_of(order), order.owner.uid
+        return Resident(
+            uid=uid,
+            cores=share.cores,
+            gpus=tuple(share.gpu_milli),
+            gpu_milli={uuid: milli for uuid, milli in share.gpu_milli.items() if milli < WHOLE_GPU},
+            filling=share.filling,
+            yields=order.yields,
+            mps=bool(self._settings.mps_pipe_dir) and mps.serves(share, uid, others),
+            port=ports.choose_port({other.port for other in others}),
+        )
+
+    def plan(self, order: LaunchOrder, resident: Resident) -> Plan:
         spec, task_id = order.spec, order.attempt.task
-        share, payload = self._accept(order)
+        share, payload = self.share_of(order), self._accept(order)
         head, head_name = share is order.shares[0], order.shares[0].node
         partition = f"cosched-{self._spool.identity.spool_id}-{order.attempt}"
         # Unguessable, so that no other user can put something at the path first.
@@ -50,7 +87,18 @@ class Planner:
         folder = self._spool.folder(order.attempt)
         foreign = dialects.provide(order, share, payload, folder, node_variables, slots)
         files |= foreign.files
+        claim = Claim(
+            partition=partition, parents=self._parents, tmpdir=str(tmpdir), uid=order.owner.uid
+        )
+        if epilog := self._hook(self._settings.epilog, order, node_variables):
+            claim["epilog"] = epilog
+        prolog = self._hook(self._settings.prolog, order, node_variables)
         node_variables |= foreign.node_variables
+        if share.gpu_milli and (pipe_dir := self._settings.mps_pipe_dir):
+            hardware = self.machine.hardware
+            node_variables |= (
+                mps.limits(pipe_dir, share, hardware) if resident.mps else mps.bypass(folder)
+            )
         launcher, links = self._spool.launcher, {}
         if shlex.quote(str(launcher)) != str(launcher) or ":" in str(launcher):
             # Launchers split this path at spaces and colons, and hand it to a shell unquoted.
@@ -58,47 +106,49 @@ class Planner:
             links[str(launcher)] = str(self._spool.launcher)
         facts = _job_variables(order) | foreign.job_variables
         facts |= mpi.launch_variables(folder, launcher)
+        defaults = _defaults(order, node_variables, hosts[0], resident.port)
+        files[_VARIABLES] = json.dumps({"job": defaults | facts, "node": node_variables})
         warning = spec.warning_signal
         return Plan(
-            claim=Claim(
-                partition=partition, parents=self._parents, tmpdir=str(tmpdir), uid=order.owner.uid
-            ),
+            claim=claim,
             limits=Limits(
                 cpus=self.machine.cpus(share.cores),
                 memory_bytes=share.memory_mib * MIB,
                 denied_devices=self.machine.denied_devices(share),
+                filling=share.filling,
             ),
             label=str(task_id),
             user=order.owner.name,
-            gpus=list(share.gpu_milli),
+            brief=msgspec.to_builtins(resident),
+            prolog=prolog,
             head=head,
             script=as_text(payload.script) if head and payload.script is not None else None,
             argv=[as_text(word) for word in payload.argv],
             shell=as_text(payload.shell) if payload.shell else None,
             login=payload.login,
-            environment=self._environment(order, payload, facts | node_variables) if head else {},
+            environment=_environment(defaults, payload, facts | node_variables) if head else {},
             node_variables=_as_texts(node_variables),
             files=_as_texts(files),
             links=links,
             umask=payload.umask,
             workdir=as_text(spec.workdir),
+            stdin=as_text(expand_path(spec.stdin, spec, task_id, head_name))
+            if spec.stdin
+            else None,
             stdout=as_text(expand_path(spec.stdout, spec, task_id, head_name)),
             stderr=as_text(expand_path(spec.stderr or spec.stdout, spec, task_id, head_name)),
-            truncate=order.attempt.number == 1,
+            truncate=order.attempt.number == 1 and not spec.append,
             walltime_s=spec.walltime_s,
-            warning=(warning.number, warning.before_s) if warning else None,
+            warning=(warning.number, warning.before_s, warning.target) if warning else None,
             grace_s=order.grace_s,
         )
 
-    def _accept(self, order: LaunchOrder) -> tuple[Share, Payload]:
+    def _accept(self, order: LaunchOrder) -> Payload:
         name = self._settings.name
         if order.owner.uid == 0 and not self._settings.allow_root_jobs:
             raise LaunchError("user_fault", f"{name} does not run root's jobs (allow_root_jobs)")
-        share = next((share for share in order.shares if share.node == name), None)
-        if share is None or not self.machine.has(share):
-            raise LaunchError("node_fault", "the node no longer has the hardware it was promised")
         try:
-            return share, msgspec.msgpack.decode(order.payload, type=Payload)
+            return msgspec.msgpack.decode(order.payload, type=Payload)
         except msgspec.DecodeError:
             raise LaunchError("user_fault", "the job's stored script is damaged") from None
 
@@ -113,23 +163,53 @@ class Planner:
             "COSCHED_MEMORY_MIB": str(share.memory_mib),
             "COSCHED_NODEFILE": str(folder / _NODEFILE),
             "COSCHED_SOCKET": str(self._settings.socket),
+            "COSCHED_LAUNCHER": str(self._spool.launcher),
+            "COSCHED_PROGRESS_FILE": str(folder / PROGRESS),
             THREADS: str(share.threads_per_rank),
             "CUDA_VISIBLE_DEVICES": visible,
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         }
 
-    def _environment(
-        self, order: LaunchOrder, payload: Payload, facts: dict[str, str]
-    ) -> dict[str, str]:
-        """The submitter's environment, over our defaults and under our facts."""
-        submitted = {as_text(name): as_text(value) for name, value in payload.environment.items()}
-        defaults = {"OMP_NUM_THREADS": facts[THREADS]}
-        if order.addresses[0].startswith(_LOOPBACK):
-            defaults |= mpi.LOOPBACK_VARIABLES
-        if order.owner.uid == 0:
-            defaults |= mpi.ROOT_VARIABLES
-        ours = " ".join(sorted((defaults.keys() - submitted) | facts.keys()))
-        return defaults | submitted | _as_texts(facts) | {JOB_VARIABLES: ours}
+    def _hook(self, path: Path | None, order: LaunchOrder, node: dict[str, str]) -> Hook | None:
+        """It runs outside the job's device rules, so it is given the node's numbers for GPUs."""
+        if path is None:
+            return None
+        variables = {
+            k: v for k, v in node.items() if k != MARKER and k.startswith(("COSCHED_", "CUDA_"))
+        }
+        variables |= {
+            "CUDA_VISIBLE_DEVICES": self.machine.cuda_visible_devices(self.share_of(order), False),
+            "COSCHED_JOB_ID": str(order.attempt.task),
+            "COSCHED_ATTEMPT": str(order.attempt.number),
+            "COSCHED_JOB_USER": order.owner.name,
+            "COSCHED_JOB_UID": str(order.owner.uid),
+        }
+        timeout_s = int(self._settings.hook_timeout)
+        return Hook(
+            path=as_text(bytes(path)), timeout_s=timeout_s, environment=_as_texts(variables)
+        )
+
+
+def _defaults(
+    order: LaunchOrder, node: dict[str, str], head: str, port: int | None
+) -> dict[str, str]:
+    defaults = {"OMP_NUM_THREADS": node[THREADS]}
+    if port:
+        defaults |= ports.rendezvous_variables(head, port)
+    if order.addresses[0].startswith(_LOOPBACK):
+        defaults |= mpi.LOOPBACK_VARIABLES
+    if order.owner.uid == 0:
+        defaults |= mpi.ROOT_VARIABLES
+    return defaults
+
+
+def _environment(
+    defaults: dict[str, str], payload: Payload, facts: dict[str, str]
+) -> dict[str, str]:
+    """The submitter's environment, over our defaults and under our facts."""
+    submitted = {as_text(name): as_text(value) for name, value in payload.environment.items()}
+    ours = " ".join(sorted((defaults.keys() - submitted) | facts.keys()))
+    return defaults | submitted | _as_texts(facts) | {JOB_VARIABLES: ours}
 
 
 def _job_variables(order: LaunchOrder) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Carries out the ledger's instructions, and tells it what the supervisors say."""
+"""Carries out what the ledger and the steward decide, and tells them what the supervisors say."""
 
 import logging
 import time
@@ -6,21 +6,27 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from cosched.core.attempt import AttemptId, Ending
+from cosched.core.attempt import AttemptId, Cause, Ending
 from cosched.core.errors import CoschedError
 from cosched.net import link
 from cosched.net.calls import Reply
 from cosched.net.views import StepState
 from cosched_agent.ledger import Discard, Instruction, Ledger, Sweep, Terminate
 from cosched_agent.planning import Planner
+from cosched_agent.readings import Resident
 from cosched_agent.spool import Spool
+from cosched_agent.steward import End, Pause, Steward, Tell
 from cosched_agent.supervisor.owner import LaunchError
 from cosched_agent.supervisor.plan import CLAIM, EXIT, Exit, as_text, read_record
 from cosched_agent.supervisors import Supervisors
-from cosched_agent.telemetry import Telemetry, Watched
+from cosched_agent.telemetry import Telemetry
 
 log = logging.getLogger(__name__)
+
+# From SIGTERM to SIGKILL, for a filler that another job is waiting on.
+_HURRIED_GRACE_S = 2
 
 
 class Runner:
@@ -30,9 +36,12 @@ class Runner:
         supervisors: Supervisors,
         planner: Planner,
         telemetry: Telemetry,
+        steward: Steward,
         answer: Callable[[link.Answer], object],
     ) -> None:
         self.ledger = Ledger()
+        self.steward = steward
+        self._residents = telemetry.residents
         self._spool = spool
         self._supervisors = supervisors
         self._planner = planner
@@ -43,6 +52,7 @@ class Runner:
         self._to_sweep: set[AttemptId] = set()
         for attempt in spool.attempts():
             self.ledger.adopted(attempt)
+            self._residents[attempt] = Resident()
             if not supervisors.adopt(attempt, spool.folder(attempt)):
                 self._supervisor_gone(attempt)
 
@@ -52,11 +62,13 @@ class Runner:
                 if self.ledger.launch_ordered(order.attempt):
                     self._start(order)
             case link.AssignOrder():
-                cpus = self._planner.machine.cpus(order.cores) if order.cores else None
-                message = {"assign": order.number, "cpus": cpus, "reason": order.reason}
-                self._supervisors.send(order.attempt, message)
+                self._assign(order)
             case link.StopOrder():
-                self._carry_out(self.ledger.stop_ordered(order.attempt, order.reason, time.time()))
+                stop = self.ledger.stop_ordered(order.attempt, order.reason, time.time())
+                self._carry_out(stop, hurry=order.hurry)
+            case link.SignalOrder():
+                message = {"signal": order.number, "target": order.target}
+                self._supervisors.send(order.attempt, message)
             case link.ForgetOrder():
                 self._carry_out(self.ledger.forget_ordered(order.attempt))
             case link.StepOrder():
@@ -72,7 +84,16 @@ class Runner:
                 self._ended(attempt, message["exit"])
             else:
                 self.ledger.phase_reached(attempt, message["phase"], message.get("assigned", 0))
-                self._telemetry.watched[attempt] = Watched(message["pid"], message.get("gpus", []))
+                self._residents[attempt] = msgspec.convert(message, Resident)
+        if reading := self._telemetry.take():
+            for action in self.steward.step(reading):
+                match action:
+                    case Tell(attempt, note):
+                        self._supervisors.send(attempt, {"note": note})
+                    case Pause(attempt, seconds):
+                        self._supervisors.send(attempt, {"pause": seconds})
+                    case End(attempt, cause, reason):
+                        self._stop(attempt, cause, reason)
 
     def tick(self) -> None:
         """Sweeps wait for a tick, so that one that keeps failing does not spin."""
@@ -93,20 +114,53 @@ class Runner:
     def _start(self, order: link.LaunchOrder) -> None:
         attempt = order.attempt
         try:
-            plan = self._planner.plan(order)
+            share = self._planner.share_of(order)
+            if share.gpu_milli and (
+                cause := self.steward.objection(self._telemetry.read_gpus(), share)
+            ):
+                ending = Ending("evicted", message=f"requeued before it began: {cause}")
+                self.ledger.ended(attempt, ending, time.time())
+                return
+            resident = self._planner.resident(order, self._residents.values())
+            plan = self._planner.plan(order, resident)
             self._spool.make_folder(attempt)
             self._supervisors.start(attempt, self._spool.folder(attempt), {"plan": plan})
+            self._residents[attempt] = resident
+            self.steward.launched(attempt)
         except (LaunchError, OSError) as error:
             log.error("cannot start job %s: %s", attempt, error)
             users = isinstance(error, LaunchError) and error.cause == "user_fault"
             ending = Ending("user_fault" if users else "node_fault", message=str(error))
             self.ledger.ended(attempt, ending, time.time())
 
-    def _carry_out(self, instructions: list[Instruction]) -> None:
+    def _assign(self, order: link.AssignOrder) -> None:
+        brief: dict[str, object] = {"cores": order.cores or ()}
+        if order.cores:
+            # A filler that has been given GPUs of its own gives way no more.
+            has_gpus = bool(self._residents.get(order.attempt, Resident()).gpus)
+            brief |= {"filling": order.filling, "yields": order.filling or not has_gpus}
+        message = {
+            "assign": order.number,
+            "cpus": self._planner.machine.cpus(order.cores) if order.cores else None,
+            "reason": order.reason,
+            "filling": order.filling,
+            "brief": brief,
+        }
+        self._supervisors.send(order.attempt, message)
+
+    def _stop(self, attempt: AttemptId, cause: Cause, reason: str) -> None:
+        """On the steward's word. Its reading may be from before a filler got GPUs of its own."""
+        if cause != "evicted" or self._residents.get(attempt, Resident()).filling:
+            log.info("job %s: %s", attempt, reason)
+            grace_s = _HURRIED_GRACE_S if cause == "evicted" else 0
+            self._supervisors.send(attempt, {"stop": reason, "cause": cause, "grace_s": grace_s})
+
+    def _carry_out(self, instructions: list[Instruction], *, hurry: bool = False) -> None:
         for instruction in instructions:
             match instruction:
                 case Terminate(attempt, reason):
-                    self._supervisors.send(attempt, {"stop": reason})
+                    grace = {"grace_s": _HURRIED_GRACE_S} if hurry else {}
+                    self._supervisors.send(attempt, {"stop": reason, **grace})
                 case Sweep(attempt):
                     log.warning("job %s has lost its supervisor; killing what is left", attempt)
                     self._to_sweep.add(attempt)
@@ -116,18 +170,20 @@ class Runner:
 
     def _supervisor_gone(self, attempt: AttemptId) -> None:
         folder = self._spool.folder(attempt)
-        self._telemetry.watched.pop(attempt, None)
         if record := read_record(str(folder / EXIT)):
             self._ended(attempt, record)
         else:
+            self._residents.pop(attempt, None)
+            self.steward.ended(attempt)
             claimed = (folder / CLAIM).exists()
             self._carry_out(self.ledger.supervisor_lost(attempt, claimed, time.time()))
 
     def _ended(self, attempt: AttemptId, record: Exit) -> None:
         self._supervisors.abandon(attempt)
-        self._telemetry.watched.pop(attempt, None)
+        self._residents.pop(attempt, None)
         self._step_tickets.pop(attempt, None)
-        self.ledger.ended(attempt, msgspec.convert(record, Ending), record["ended_at"])
+        ending = replace(msgspec.convert(record, Ending), measured=self.steward.ended(attempt))
+        self.ledger.ended(attempt, ending, record["ended_at"])
 
     def _run_step(self, order: link.StepOrder) -> None:
         step = order.step

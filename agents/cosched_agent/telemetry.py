@@ -1,115 +1,122 @@
-"""Measures the node, its GPUs and its jobs.
+"""Measures the node, its GPUs and its jobs once a second.
 
-Sampling runs in threads, since NVML and /proc can both hang. An old sample counts as unknown.
+That runs in a thread, since /proc can hang. An old reading counts as unknown.
 """
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 from statistics import fmean
-from typing import Generic, NamedTuple, TypeVar
 
 import psutil
-from msgspec.structs import replace
 
 from cosched.core.attempt import AttemptId
 from cosched.core.units import MIB
 from cosched.usage import JobUsage, NodeUsage
-from cosched_agent import nvml
+from cosched_agent.gpu_meter import GpuMeter
+from cosched_agent.job_meter import JobMeter
 from cosched_agent.machine import Machine
-from cosched_agent.supervisor.processes import descendants
+from cosched_agent.readings import Reading, Resident
+from cosched_agent.supervisor.plan import PROGRESS
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 _INTERVAL_S = 1.0
 _STALE_S = 6.0
-
-
-class Watched(NamedTuple):
-    supervisor_pid: int
-    gpus: list[str]
-
-
-class _JobSample(NamedTuple):
-    at: float
-    cpu_s: float
-    pids: set[int]
-    usage: JobUsage
-
-
-class _HostSample(NamedTuple):
-    usage: NodeUsage
-    jobs: dict[AttemptId, _JobSample]
-
-
-class _Sampler(Generic[T]):
-    def __init__(self, measure: Callable[[T | None], T]) -> None:
-        """`measure` is given its last result."""
-        self.last: T | None = None
-        self._at = 0.0
-        self._measure = measure
-        threading.Thread(target=self._run, daemon=True).start()
-
-    def fresh(self) -> T | None:
-        return self.last if time.monotonic() - self._at < _STALE_S else None
-
-    def _run(self) -> None:
-        while True:
-            try:
-                self.last = self._measure(self.last)
-                self._at = time.monotonic()
-            except (OSError, psutil.Error) as error:
-                log.warning("a measurement failed: %s", error)
-            time.sleep(_INTERVAL_S)
+_GPU_WAIT_S = 0.5
 
 
 class Telemetry:
-    def __init__(self, machine: Machine) -> None:
-        self.watched: dict[AttemptId, Watched] = {}
+    def __init__(self, machine: Machine, folder_of: Callable[[AttemptId], Path]) -> None:
+        self.residents: dict[AttemptId, Resident] = {}
         self._machine = machine
-        self._host = _Sampler(self._measure_host)
-        self._gpus: _Sampler[dict[str, nvml.GpuSample]] | None = None
-        if machine.gpus:
-            self._gpus = _Sampler(lambda _: nvml.sample_gpus(machine.gpus))
+        self._folder_of = folder_of
+        self._gpus = GpuMeter(machine.gpus)
+        self._meters: dict[tuple[AttemptId, int], JobMeter] = {}
+        self._latest = self._taken = self._blank()
+        self._memory_mib: int | None = None
+        self._wakeup, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def start(self) -> None:
+        """Call once the jobs of an earlier agent are among the residents."""
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def fileno(self) -> int:
+        """Readable when there is a reading to take."""
+        return self._wakeup
+
+    def take(self) -> Reading | None:
+        """Each reading once. When none comes, a blank one says that nothing is known."""
+        with suppress(BlockingIOError):
+            os.read(self._wakeup, 4096)
+        if (latest := self._latest).at > self._taken.at:
+            self._taken = latest
+        elif time.monotonic() - self._taken.at > _STALE_S:
+            self._taken = self._blank()
+        else:
+            return None
+        return self._taken
+
+    def read_gpus(self) -> Reading:
+        """Now, for a job that is about to start."""
+        residents = self.residents.copy()
+        gpus = self._gpus.read(residents, _GPU_WAIT_S)
+        return Reading(time.monotonic(), time.time(), residents, gpus=gpus)
 
     def gpu_faults(self) -> dict[str, str]:
-        """A fault stands until a sample says otherwise."""
-        samples = (self._gpus and self._gpus.last) or {}
-        return {uuid: sample.usage.fault for uuid, sample in samples.items() if sample.usage.fault}
+        return self._gpus.faults()
 
     def usage(self) -> tuple[NodeUsage, dict[AttemptId, JobUsage]]:
-        host = self._host.fresh() or _HostSample(NodeUsage(), {})
-        gpus = (self._gpus and self._gpus.fresh()) or {}
-        jobs = {
-            attempt: _with_gpus(sample, [gpus.get(uuid) for uuid in self.watched[attempt].gpus])
-            for attempt, sample in host.jobs.items()
-            if attempt in self.watched
-        }
-        return replace(host.usage, gpus={uuid: gpu.usage for uuid, gpu in gpus.items()}), jobs
-
-    def _measure_host(self, last: _HostSample | None) -> _HostSample:
-        jobs = {}
-        for attempt, watched in self.watched.copy().items():
-            with suppress(psutil.Error):
-                earlier = last.jobs.get(attempt) if last else None
-                jobs[attempt] = _measure_job(watched.supervisor_pid, earlier)
+        reading = self._latest
+        if time.monotonic() - reading.at > _STALE_S:
+            return NodeUsage(), {}
+        jobs = {a: _job_usage(reading, a) for a in reading.jobs if a in self.residents}
         if self._machine.hardware.emulated:
             # The machine is shared, so an emulated node is just the sum of its jobs.
-            cores = _total(job.usage.cores for job in jobs.values())
-            memory_mib = sum(job.usage.memory_mib or 0 for job in jobs.values())
-            return _HostSample(NodeUsage(cores=cores, memory_mib=memory_mib), jobs)
+            cores = _total(job.cores for job in jobs.values())
+            memory_mib: int | None = sum(job.memory_mib or 0 for job in jobs.values())
+        else:
+            cores = _total(map(reading.core_use.get, self._machine.cpu_of_core))
+            memory_mib = self._memory_mib
+        gpus = {uuid: gpu.usage for uuid, gpu in reading.gpus.items()}
+        return NodeUsage(cores=cores, memory_mib=memory_mib, gpus=gpus), jobs
+
+    def _blank(self) -> Reading:
+        return Reading(time.monotonic(), time.time(), self.residents.copy())
+
+    def _run(self) -> None:
+        first = True
+        while True:
+            try:
+                self._latest = self._read(first)
+                first = False
+            except (OSError, psutil.Error) as error:
+                log.warning("a measurement failed: %s", error)
+            with suppress(BlockingIOError):
+                os.write(self._waker, b"!")
+            time.sleep(_INTERVAL_S)
+
+    def _read(self, first: bool) -> Reading:
+        residents = self.residents.copy()
+        gpus = self._gpus.read(residents, _GPU_WAIT_S)
+        self._meters = {
+            (attempt, pid): self._meters.get((attempt, pid))
+            or JobMeter(pid, self._folder_of(attempt) / PROGRESS)
+            for attempt, resident in residents.items()
+            if (pid := resident.pid)
+        }
+        jobs = {attempt: meter.read() for (attempt, _), meter in self._meters.items()}
         # psutil lists the CPUs that are online, in order, and needs a first call to start from.
         percents = dict(zip(_online_cpus(), psutil.cpu_percent(percpu=True), strict=False))
-        cores = _total(percents.get(cpu) for cpu in self._machine.cpu_of_core) if last else None
+        cpus = () if first else self._machine.cpu_of_core.items()
+        core_use = {core: percents[cpu] / 100 for core, cpu in cpus if cpu in percents}
         memory = psutil.virtual_memory()
-        usage = NodeUsage(
-            cores=None if cores is None else round(cores / 100, 2),
-            memory_mib=(memory.total - memory.available) // MIB,
-        )
-        return _HostSample(usage, jobs)
+        self._memory_mib = (memory.total - memory.available) // MIB
+        return Reading(time.monotonic(), time.time(), residents, jobs, core_use, gpus)
 
 
 def _online_cpus() -> list[int]:
@@ -118,44 +125,20 @@ def _online_cpus() -> list[int]:
         return [int(name[3:]) for name in names if name != "cpu"]
 
 
-def _measure_job(supervisor_pid: int, earlier: _JobSample | None) -> _JobSample:
-    """A process that has ended lives on in the children's times of whoever reaped it."""
-    supervisor = psutil.Process(supervisor_pid)
-    times = supervisor.cpu_times()
-    cpu_s, memory_bytes = times.children_user + times.children_system, 0
-    pids = descendants(supervisor_pid)
-    for pid in pids:
-        with suppress(psutil.Error):
-            process = psutil.Process(pid)
-            cpu_s += sum(process.cpu_times()[:4])
-            memory_bytes += process.memory_info().rss
-    now = time.monotonic()
-    cores = round(max(0, cpu_s - earlier.cpu_s) / (now - earlier.at), 2) if earlier else None
-    return _JobSample(now, cpu_s, pids, JobUsage(cores=cores, memory_mib=memory_bytes // MIB))
-
-
-def _with_gpus(job: _JobSample, samples: list[nvml.GpuSample | None]) -> JobUsage:
-    """Utilisation and power are those of the job's devices, also where it shares one."""
-    gpus = [sample for sample in samples if sample]
-    if not gpus or len(gpus) < len(samples):
-        return job.usage
-    percents = [p for gpu in gpus if (p := gpu.usage.utilisation_percent) is not None]
-    memory_mib = _total(_memory_of(job.pids, gpu) for gpu in gpus)
-    return replace(
-        job.usage,
-        gpu_utilisation_percent=fmean(percents) if len(percents) == len(gpus) else None,
+def _job_usage(reading: Reading, attempt: AttemptId) -> JobUsage:
+    """Power is that of the job's devices, also where it shares one."""
+    job, uuids = reading.jobs[attempt], reading.residents[attempt].gpus
+    if not uuids or not reading.gpus.keys() >= set(uuids):
+        return JobUsage(cores=job.cores, memory_mib=job.memory_mib)
+    percents = [p for uuid in uuids if (p := reading.job_gpu_load(attempt, uuid)) is not None]
+    memory_mib = _total(reading.gpu_memory_mib(attempt, uuid) for uuid in uuids)
+    return JobUsage(
+        cores=job.cores,
+        memory_mib=job.memory_mib,
+        gpu_utilisation_percent=fmean(percents) if len(percents) == len(uuids) else None,
         gpu_memory_mib=None if memory_mib is None else int(memory_mib),
-        gpu_power_w=_total(gpu.usage.power_w for gpu in gpus),
+        gpu_power_w=_total(reading.gpus[uuid].usage.power_w for uuid in uuids),
     )
-
-
-def _memory_of(pids: set[int], gpu: nvml.GpuSample) -> float | None:
-    by_pid = gpu.process_memory_mib
-    if by_pid is None:
-        return None
-    if not pids & by_pid.keys() and any(not psutil.pid_exists(pid) for pid in by_pid):
-        return None  # Inside a container, NVML's pids are the host's.
-    return _total(mib for pid, mib in by_pid.items() if pid in pids)
 
 
 def _total(parts: Iterable[float | None]) -> float | None:

@@ -153,6 +153,7 @@ class AgentSettings(Struct, frozen=True, kw_only=True):
     jobs_unit: Name | None = None
     reserved_cores: CpuList = CpuList()
     reserved_memory: Mebibytes = Mebibytes(0)
+    max_memory: Memory | None = None
     foreign_gpu_memory: Mebibytes = Mebibytes(1024)
     mps_pipe_dir: Path | None = None
     prolog: Path | None = None

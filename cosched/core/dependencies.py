@@ -6,7 +6,7 @@ longer be met is cancelled, so that nothing waits for it for ever.
 
 from collections.abc import Mapping
 
-from cosched.core import lifecycle
+from cosched.core import lifecycle, singleton
 from cosched.core.cluster import Cluster
 from cosched.core.errors import BadInputError
 from cosched.core.job import Job
@@ -45,6 +45,7 @@ def propagate(cluster: Cluster, now: float) -> None:
         for number in sorted(cluster.dependents.pop(parent.number, ())):
             if job := cluster.jobs.get(number):
                 _review(cluster, job, parent, now)
+                singleton.wait_on(cluster, job, parent)
                 cluster.queue.offer(job)
                 if parent.number in job.unmet:
                     still_waiting.add(number)

@@ -53,7 +53,7 @@ def promote(cluster: Cluster, work: Pass, now: float) -> None:
 
 
 def fill(cluster: Cluster, work: Pass, now: float) -> None:
-    """Those that have started come first. Every node reports often, so none is left out for long."""
+    """Those that have started come first. Every node reports often, so each is soon tried."""
     shapes = cluster.queue.fillers
     nodes = list(cluster.nodes.values() if any(shapes.values()) else cluster.touched)
     shapes.update(dict.fromkeys(shapes, False))

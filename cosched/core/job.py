@@ -107,6 +107,9 @@ class Task(Struct, omit_defaults=True):
     def frozen_for(self, now: float) -> float:
         return self.frozen_s + (0 if self.frozen_at is None else max(0, now - self.frozen_at))
 
+    def running_for(self, now: float) -> float:
+        return max(0, now - (self.started_at or 0) - self.frozen_for(now))
+
     @property
     def attempt(self) -> AttemptId:
         return AttemptId(self.id, self.attempts)
@@ -145,15 +148,8 @@ class Job:
         """`succeeded` and `failed` are the indices of the ended tasks that have records."""
         self.record = record
         self.number = record.number
-        self.spec = record.spec
+        self.respecify(record.spec)
         self.indices = self.spec.array.indices() if self.spec.array else 1
-        request = self.spec.request
-        self.wants_gpus = any(group.gpus for group in request.groups)
-        # If it also lands on one node. A frozen job would idle its devices.
-        devices = self.wants_gpus or any(group.devices for group in request.groups)
-        self.may_freeze = not (devices or request.exclusive or self.spec.no_freeze)
-        self.may_fill = self.spec.filler and fill_obstacle(self.spec) is None
-        self.kind = Kind(record.owner.name, self.spec.name, self.wants_gpus)
         # Its `begin_at` has yet to come.
         self.early = False
         # The tasks that have a record and have not ended.
@@ -168,6 +164,17 @@ class Job:
         self.unmet: dict[int, list[Dependency]] = {}
         # The tasks that each `aftercorr` parent still holds back.
         self.gated: dict[int, int] = {}
+
+    def respecify(self, spec: JobSpec) -> None:
+        """Its array's indices must stay as they are."""
+        self.spec = self.record.spec = spec
+        request = spec.request
+        self.wants_gpus = any(group.gpus for group in request.groups)
+        # If it also lands on one node. A frozen job would idle its devices.
+        devices = self.wants_gpus or any(group.devices for group in request.groups)
+        self.may_freeze = not (devices or request.exclusive or spec.no_freeze)
+        self.may_fill = spec.filler and fill_obstacle(spec) is None
+        self.kind = Kind(self.record.owner.name, spec.name, self.wants_gpus)
 
     @property
     def ended(self) -> bool:

@@ -81,6 +81,7 @@ def vacate(cluster: Cluster, node: Node, attempt: AttemptId, ending: Ending, now
     cluster.queue.wake()
     orders.let_go(cluster, node, tenant)
     if tenant.share.filling:
+        task.filled_s = task.running_for(now - ending.age_s)
         orders.send_held_back(cluster, node)
     task.end_freeze(now - ending.age_s)
     _add_measured(task, tenant.share, ending.measured)

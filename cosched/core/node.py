@@ -83,7 +83,7 @@ class Tenant:
         """For a job on one node."""
         task = self.task
         if self.share.filling and not share.filling:
-            task.filled_s = max(0, now - (task.started_at or 0) - task.frozen_for(now))
+            task.filled_s = task.running_for(now)
         self.share, task.shares = share, (share,)
 
     def count_in(self, room: Room, sign: int) -> None:

@@ -23,7 +23,7 @@ def submit(
     """`parents` holds each job that the spec depends on, ended or not, if it exists."""
     if not cluster.nodes:
         raise CoschedError("the cluster has no nodes yet; start an agent first")
-    spec = accept(cluster, spec, caller)
+    spec = vet(cluster, spec, caller)
     dependencies.check(spec, parents)
     record = JobRecord(cluster.next_number, caller.user, spec, now, "owner" if spec.hold else None)
     cluster.next_number += spec.numbers_taken
@@ -36,7 +36,7 @@ def submit(
     return job
 
 
-def accept(cluster: Cluster, spec: JobSpec, caller: Caller) -> JobSpec:
+def vet(cluster: Cluster, spec: JobSpec, caller: Caller) -> JobSpec:
     """The spec as it is stored. Raises if the job is not allowed, or could never start."""
     cluster.survey()
     spec = _complete(cluster, spec, caller)

@@ -62,6 +62,8 @@ class JobView(Struct, frozen=True, kw_only=True):
     elapsed_s: float | None = None
     # The part of `elapsed_s` that it was frozen for.
     frozen_s: float = 0
+    # The part that it ran as a filler, once it no longer does.
+    filled_s: float = 0
     # The start and the seconds of its last ten freezes.
     freezes: tuple[tuple[float, float], ...] = ()
     # Time that GPUs were free but unusable, for want of the cores or memory that it held.
@@ -175,3 +177,5 @@ class ClusterView(Struct, frozen=True):
     frozen: int
     pending: int
     held: int
+    # Of the pending ones.
+    fillers_pending: int = 0

@@ -27,6 +27,7 @@ def cluster_view(cluster: Cluster, sessions: Mapping[str, Session]) -> ClusterVi
         frozen=len(cluster.frozen),
         pending=sum(pending for pending, _ in counts),
         held=sum(held for _, held in counts),
+        fillers_pending=sum(waiting_counts(j)[0] for j in cluster.jobs.values() if j.may_fill),
     )
 
 

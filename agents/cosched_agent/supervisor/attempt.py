@@ -13,16 +13,26 @@ import signal
 import time
 from typing import Any
 
-from cosched_agent.supervisor import cleanup, kernel, processes
+from cosched_agent.supervisor import cleanup, hooks, kernel, processes
+from cosched_agent.supervisor.clock import LEAST_INTERVAL_S, Clock, Starvation, reaped_cpu_s
 from cosched_agent.supervisor.control import Control
 from cosched_agent.supervisor.freezer import Freezer
 from cosched_agent.supervisor.owner import LaunchError, Owner, open_log
 from cosched_agent.supervisor.partition import Partition
-from cosched_agent.supervisor.plan import CLAIM, SCRIPT, Exit, Plan, as_bytes
+from cosched_agent.supervisor.plan import (
+    CLAIM,
+    PROGRESS,
+    SCRIPT,
+    STEP_PROCESS_NAME,
+    Exit,
+    Plan,
+    as_bytes,
+)
 from cosched_agent.supervisor.spawn import Child, main_command, spawn, step_command
+from cosched_agent.supervisor.steps import Steps
 
-# For what a script leaves running when it exits by itself.
-_STRAGGLER_GRACE_S = 2
+# For a filler that is in a job's way, and for what a script leaves running when it exits.
+_SHORT_GRACE_S = 2
 _MIB = 1 << 20
 
 
@@ -35,10 +45,12 @@ class Attempt:
         self._freezer = Freezer(self._partition, self._members)
         self._assignment = 0
         self._main: Child | None = None
-        self._steps: dict[int, tuple[str, Child]] = {}
-        self._step_codes: dict[str, int | None] = {}
-        self._started: float | None = None
-        self._warn_at = self._time_up_at = self._kill_at = self._check_at = math.inf
+        self._steps = Steps(control.send)
+        self._clock = Clock()
+        self._starvation: Starvation | None = None
+        self._starved = False
+        self._kill_at = self._check_at = self._paused_until = math.inf
+        self._advice = ""
         self._verdict: tuple[str, str] | None = None
         self._exit_code: int | None = None
         self._peak_bytes = 0
@@ -46,25 +58,42 @@ class Attempt:
     def run(self, messages: list[dict[str, Any]]) -> None:
         claim = self._plan["claim"]
         self._write(CLAIM, json.dumps(claim), 0o600)
+        self._control.announce(**self._plan["brief"])
+        cpu_s, fault = 0.0, ""
         try:
             self._owner = Owner.verified(claim["uid"], self._plan["user"])
         except LaunchError as error:
             self._verdict = error.cause, str(error)
+            ended_at = time.time()
         else:
-            self._start()
+            self._run_prolog(messages)
+            cpu_s -= reaped_cpu_s()
+            if self._verdict is None:
+                self._start()
             self._watch(messages)
-            self._finish()
+            cause = self._finish()
+            cpu_s, ended_at = cpu_s + reaped_cpu_s(), time.time()
+            fault = hooks.run_epilog(claim, self._control.wait, cause, self._exit_code)
         assert self._verdict is not None
-        used = resource.getrusage(resource.RUSAGE_CHILDREN)
         record = Exit(
             cause=self._verdict[0],
             exit_code=self._exit_code,
             message=self._verdict[1],
-            cpu_s=used.ru_utime + used.ru_stime,
+            cpu_s=cpu_s,
             peak_memory_mib=math.ceil(self._peak_bytes / _MIB),
-            ended_at=time.time(),
+            ended_at=ended_at,
+            fault=fault,
         )
         cleanup.record_exit(self._control, self._folder, record)
+
+    def _run_prolog(self, messages: list[dict[str, Any]]) -> None:
+        """What the agent says meanwhile is added to `messages`."""
+        if prolog := self._plan["prolog"]:
+            failure = hooks.run("prolog", prolog, lambda s: messages.extend(self._control.wait(s)))
+            if stop := next((message for message in messages if "stop" in message), None):
+                self._end("stopped", stop["stop"], 0)
+            elif failure or self._control.terminated:
+                self._end("node_fault", failure or "the node was shut down", 0)
 
     def _start(self) -> None:
         plan = self._plan
@@ -74,6 +103,7 @@ class Attempt:
                 self._write(name, text, 0o644)
             if plan["script"] is not None:
                 self._owner.give(self._write(SCRIPT, plan["script"], 0o500))
+            self._owner.give(self._write(PROGRESS, "", 0o600))
             os.mkdir(plan["claim"]["tmpdir"], 0o700)
             for path, target in plan["links"].items():
                 os.symlink(target, path)
@@ -86,29 +116,25 @@ class Attempt:
         except OSError as error:
             self._end("node_fault", f"cannot prepare the job: {error}", 0)
         else:
-            self._control.announce(phase="running", gpus=plan["gpus"])
+            self._control.announce(phase="running")
 
     def _start_clock(self) -> None:
         """Away from the head it starts with the first step, so the head's runs out first."""
-        if self._started is None:
-            self._started = self._check_at = time.monotonic()
-            self._time_up_at = self._started + (self._plan["walltime_s"] or math.inf)
-            if self._plan["head"] and (warning := self._plan["warning"]):
-                self._warn_at = self._time_up_at - warning[1]
+        if self._clock.started is None:
+            warning = self._plan["warning"] if self._plan["head"] else None
+            self._check_at = time.monotonic()
+            self._clock.start(self._check_at, self._plan["walltime_s"], warning and warning[1])
+            self._begin_stretch()
 
     def _watch(self, messages: list[dict[str, Any]]) -> None:
-        grace_s = self._plan["grace_s"]
         while True:
             self._reap()
             for message in messages:
-                if "stop" in message:
-                    self._end("stopped", message["stop"], grace_s)
-                elif "assign" in message:
-                    self._assign(message["assign"], message["cpus"], message["reason"])
-                elif "step" in message:
-                    self._run_step(message["step"], message["command"], message["environment"])
+                self._obey(message)
             if self._control.terminated:
-                self._end("lost", "the node was shut down under the job", grace_s)
+                self._end("lost", "the node was shut down under the job", self._plan["grace_s"])
+            if time.monotonic() >= self._paused_until:
+                self._pause(0)
             now = time.monotonic()
             if not self._freezer.frozen:
                 self._keep_time(now)
@@ -116,42 +142,110 @@ class Attempt:
                 self._check_limits(now)
             if self._verdict and (now >= self._kill_at or not self._reap()):
                 return
-            clock = math.inf if self._freezer.frozen else min(self._warn_at, self._time_up_at)
-            due = min(clock, self._kill_at, self._check_at, now + 60)
+            clock = math.inf if self._freezer.frozen else self._clock.due
+            if self._starvation:
+                clock = max(clock, now + LEAST_INTERVAL_S)
+            due = min(clock, self._kill_at, self._check_at, self._paused_until, now + 60)
             messages = self._control.wait(max(0, due - time.monotonic()))
 
-    def _assign(self, number: int, cpus: list[int] | None, reason: str) -> None:
-        """Run on these CPUs, or with None be frozen. The walltime stops meanwhile."""
-        if number > self._assignment:
-            self._assignment = number
-            if self._main:
-                # Until its exec, the job's first process is still settling on its first cores.
-                select.select([self._main.report], [], [], 1)
-            self._freezer.freeze(reason)
-            if cpus is not None:
-                limits = self._plan["limits"]
-                frozen_s = self._freezer.thaw(limits["cpus"], cpus)
-                limits["cpus"] = cpus
-                self._warn_at += frozen_s
-                self._time_up_at += frozen_s
+    def _obey(self, message: dict[str, Any]) -> None:
+        if "stop" in message:
+            grace_s = min(self._plan["grace_s"], message.get("grace_s", math.inf))
+            self._end(message.get("cause", "stopped"), message["stop"], grace_s)
+        elif "assign" in message:
+            self._assign(message)
+        elif "pause" in message:
+            self._pause(message["pause"])
+        elif "signal" in message:
+            self._signal(message["signal"], message["target"])
+        elif "note" in message:
+            self._tell_owner([message["note"]])
+        elif "step" in message:
+            start = None if self._verdict else lambda: self._start_step(message)
+            self._steps.run(message["step"], start)
+
+    def _assign(self, message: dict[str, Any]) -> None:
+        """Run on its CPUs, or with None be frozen."""
+        if message["assign"] > self._assignment:
+            self._assignment, self._paused_until = message["assign"], math.inf
+            self._freeze(message["reason"])
+            if (cpus := message["cpus"]) is not None:
+                self._plan["limits"]["filling"] = filling = message.get("filling", False)
+                self._partition.set_priority(len(cpus), filling=filling)
+                self._thaw(cpus)
+            self._control.announce(**message.get("brief", {}), paused=False)
         self._control.announce(assigned=self._assignment)
 
+    def _pause(self, seconds: float) -> None:
+        """For the interference guard's test. It ends by itself, since the agent may die."""
+        paused = self._paused_until < math.inf
+        if seconds and not self._verdict and (paused or not self._freezer.frozen):
+            self._paused_until = time.monotonic() + seconds
+            self._freeze("")
+            self._control.announce(paused=True)
+        elif paused:
+            self._paused_until = math.inf
+            self._thaw(self._plan["limits"]["cpus"])
+            self._control.announce(paused=False)
+
+    def _freeze(self, reason: str) -> None:
+        if self._main:
+            # Until its exec, the job's first process is still settling on its first cores.
+            select.select([self._main.report], [], [], 1)
+        if not self._freezer.frozen:
+            self._credit_starvation(time.monotonic())
+        self._freezer.freeze(reason)
+
+    def _thaw(self, cpus: list[int]) -> None:
+        limits = self._plan["limits"]
+        self._clock.credit(self._freezer.thaw(limits["cpus"], cpus))
+        limits["cpus"] = cpus
+        self._begin_stretch()
+
+    def _begin_stretch(self) -> None:
+        filling = self._plan["limits"]["filling"]
+        self._starvation = Starvation(time.monotonic(), self._members()) if filling else None
+        self._credit_starvation(time.monotonic())
+
+    def _credit_starvation(self, now: float) -> None:
+        if self._starvation:
+            cpus = len(self._plan["limits"]["cpus"])
+            self._clock.credit(self._starvation.denied_s(now, self._members(), cpus))
+        if self._starved != bool(self._starvation and self._starvation.starved):
+            self._starved = not self._starved
+            self._control.announce(starved=self._starved)
+
     def _keep_time(self, now: float) -> None:
-        plan = self._plan
-        if now >= self._warn_at:
-            self._warn_at = math.inf
-            if self._main and plan["warning"]:
-                os.kill(self._main.pid, plan["warning"][0])  # Not yet reaped, so still its pid.
-        if now >= self._time_up_at:
-            self._time_up_at = math.inf
+        plan, clock = self._plan, self._clock
+        self._credit_starvation(now)
+        if now >= clock.warn_at and plan["warning"]:
+            clock.warn_at = math.inf
+            self._signal(plan["warning"][0], plan["warning"][2])
+        if now >= clock.time_up_at:
             self._end("timeout", f"its walltime of {plan['walltime_s']} s ran out", plan["grace_s"])
+
+    def _signal(self, number: int, target: str) -> None:
+        """A step's tasks are not the script's children, and get it through `cosched run`."""
+
+        def recipients() -> set[int]:
+            script = {self._main.pid} if self._main else set()
+            if target == "script":
+                return script
+            steps = {pid for pid in self._members() if processes.name(pid) == STEP_PROCESS_NAME}
+            return (
+                steps.union(script, *map(processes.descendants, script))
+                if target == "all"
+                else steps
+            )
+
+        processes.signal_all(recipients, number)
 
     def _check_limits(self, now: float) -> None:
         """Without cgroups this is the enforcement, so it looks often while the job is young."""
         limits = self._plan["limits"]
         has_memory = self._partition.enforces("memory")
         has_cpuset = self._partition.enforces("cpuset")
-        young = now - (self._started or now) < 10
+        young = now - (self._clock.started or now) < 10
         self._check_at = now + (0.1 if young and not has_memory else 1)
         pids = set() if has_memory and has_cpuset else self._members()
         if self._freezer.frozen:
@@ -176,6 +270,8 @@ class Attempt:
         limit_bytes = self._plan["limits"]["memory_bytes"]
         peak_bytes = self._partition.peak_memory_bytes() or self._peak_bytes or limit_bytes
         sizes = f"limit {limit_bytes // _MIB} MiB, peak {math.ceil(peak_bytes / _MIB)} MiB"
+        if self._verdict is None:
+            self._advice = "; ask for more with --mem"
         self._end("out_of_memory", f"it ran out of memory ({sizes})", 0)
 
     def _end(self, cause: str, message: str, grace_s: float) -> None:
@@ -183,13 +279,14 @@ class Attempt:
 
         A frozen job gets none, since it has no cores to spend it on.
         """
+        self._pause(0)
         if not grace_s or self._freezer.frozen:
             self._kill_at = 0
         elif self._verdict is None:
             self._kill_at = time.monotonic() + grace_s
             processes.signal_all(self._members, signal.SIGTERM, signal.SIGCONT)
         self._verdict = self._verdict or (cause, message)
-        self._warn_at = self._time_up_at = math.inf
+        self._clock.stop()
 
     def _reap(self) -> bool:
         """Whether any child remains. As a subreaper, that means any descendant."""
@@ -205,8 +302,8 @@ class Attempt:
                 failure, self._main = self._main.failure(), None
                 self._main_exited(code, failure)
             elif pid in self._steps:
-                key, child = self._steps.pop(pid)
-                self._step_exited(key, code, child.failure())
+                self._check_oom()
+                self._steps.exited(pid, _as_a_shell_reports(code))
 
     def _main_exited(self, code: int, failure: LaunchError | None) -> None:
         self._exit_code = _as_a_shell_reports(code)
@@ -214,28 +311,15 @@ class Attempt:
         if failure:
             self._end(failure.cause, str(failure), 0)
         message = f"killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else ""
-        self._end("exited", message, _STRAGGLER_GRACE_S)
+        self._end("exited", message, _SHORT_GRACE_S)
 
-    def _run_step(self, key: str, command: str, environment: dict[str, str]) -> None:
-        if key not in self._step_codes and self._verdict is None:
-            self._step_codes[key] = None
-            self._start_clock()
-            try:
-                step = step_command(self._plan, command, environment)
-                child = spawn(step, self._plan, self._owner, self._partition)
-            except OSError as error:
-                self._step_exited(key, 127, LaunchError("node_fault", f"cannot fork: {error}"))
-            else:
-                self._steps[child.pid] = key, child
-        elif (code := self._step_codes.get(key, 255)) is not None:
-            self._control.send({"step": key, "exit_code": code})
+    def _start_step(self, message: dict[str, Any]) -> Child:
+        self._start_clock()
+        step = step_command(self._plan, message["command"], message["environment"])
+        return spawn(step, self._plan, self._owner, self._partition)
 
-    def _step_exited(self, key: str, code: int, failure: LaunchError | None) -> None:
-        self._check_oom()
-        code = self._step_codes[key] = _as_a_shell_reports(code)
-        self._control.send({"step": key, "exit_code": code, "error": failure and str(failure)})
-
-    def _finish(self) -> None:
+    def _finish(self) -> str:
+        """Returns the cause."""
         cleanup.kill_all(self._control, self._partition, self._members, self._reap)
         largest_bytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10
         self._peak_bytes = self._partition.peak_memory_bytes() or max(
@@ -247,14 +331,15 @@ class Attempt:
         self._freezer.close()
         notes = self._freezer.notes()
         if cause == "out_of_memory":
-            notes.append(f"{message}; ask for more with --mem")
+            notes.append(message + self._advice)
         elif message and self._plan["head"] and cause != "node_fault":
             notes.append(message)
         if notes:
             self._tell_owner(notes)
+        return cause
 
     def _tell_owner(self, notes: list[str]) -> None:
-        """Only at the end, so that no note lands in the middle of the job's own output."""
+        """What can wait is told at the end, so as not to land amid the job's own output."""
 
         def append() -> None:
             os.umask(self._plan["umask"])

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from cosched_agent.supervisor import processes
+from cosched_agent.supervisor import hooks, processes
 from cosched_agent.supervisor.control import Control
 from cosched_agent.supervisor.owner import Owner
 from cosched_agent.supervisor.partition import Partition
@@ -24,6 +24,9 @@ def kill_all(
 ) -> None:
     """Returns when they are gone, however long that takes. `reap` says if children remain."""
     started, pause_s = time.monotonic(), 0.001
+    # Dying takes cycles too, which a filler might not get for a long time.
+    with suppress(OSError):
+        partition.set_priority(1, filling=False)
     while reap() or members():
         # Frozen, even a fork bomb cannot outrun the kill. On v1 it takes effect at the thaw.
         partition.set_frozen(True)
@@ -88,5 +91,6 @@ def sweep(control: Control, folder: str) -> None:
         cpu_s=0,
         peak_memory_mib=0,
         ended_at=time.time(),
+        fault=hooks.run_epilog(claim, control.wait, "lost", None) if claim else "",
     )
     record_exit(control, folder, record)

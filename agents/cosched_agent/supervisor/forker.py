@@ -17,6 +17,7 @@ from cosched_agent.supervisor.control import Control
 
 def supervise(folder: str, listener: socket.socket) -> None:
     os.setsid()
+    listener.set_inheritable(False)
     kernel.set_process_name(b"cosched-super")
     control = Control(listener)
     if messages := control.first_messages():

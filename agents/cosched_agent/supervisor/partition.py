@@ -6,6 +6,9 @@ from contextlib import suppress
 from cosched_agent.supervisor.device_filter import deny_devices
 from cosched_agent.supervisor.plan import Feature, Limits, Parents
 
+# By cgroup version: the file, and the weights that are least, one task's and most.
+_WEIGHTS = {1: ("cpu.shares", 2, 1024, 262_144), 2: ("cpu.weight", 1, 100, 10_000)}
+
 
 def read(path: str) -> str:
     with open(path) as file:
@@ -42,6 +45,7 @@ class Partition:
                 _limit_memory(version, folder, limits["memory_bytes"])
             elif feature == "devices" and limits["denied_devices"]:
                 _limit_devices(version, folder, limits["denied_devices"])
+        self.set_priority(len(limits["cpus"]), filling=limits["filling"])
 
     def enter(self) -> None:
         """Move the calling process in."""
@@ -74,6 +78,22 @@ class Partition:
     def set_cpus(self, cpus: list[int]) -> None:
         if "cpuset" in self._groups:
             _limit_cpus(*self._groups["cpuset"], cpus)
+
+    def set_priority(self, cpus: int, *, filling: bool) -> None:
+        """The kernel spreads a group's weight over its busy CPUs, so it grows with their number.
+
+        Otherwise a wide job would hold each core with little more weight than a filler has.
+        """
+        if "cpu" not in self._groups:
+            return
+        version, folder = self._groups["cpu"]
+        name, least, for_one, most = _WEIGHTS[version]
+        # Linux before 5.15 has no idle groups; there the least weight does as well.
+        can_idle = os.path.exists(f"{folder}/cpu.idle")
+        if can_idle:
+            write(f"{folder}/cpu.idle", int(filling))
+        if not (filling and can_idle):
+            write(f"{folder}/{name}", least if filling else min(most, cpus * for_one))
 
     def oom_killed(self) -> bool:
         events = self._read_memory("memory.oom_control", "memory.events").splitlines()

@@ -6,20 +6,29 @@ Bytes travel as Latin-1 text, which maps each byte to one character whatever the
 
 import json
 import os
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 CONTROL = "control"
 CLAIM = "claim"
 EXIT = "exit"
 LEADER = "leader"
 SCRIPT = "script"
+PROGRESS = "progress"
+# What `cosched run` calls its process. It passes signals on to its tasks.
+STEP_PROCESS_NAME = b"cosched-run"
 # Set to the partition's name in a job's environment, to find its processes without a cgroup.
 MARKER = "COSCHED_PARTITION"
 THREADS = "COSCHED_THREADS_PER_RANK"
 
-Feature = Literal["cpuset", "memory", "devices", "freezer"]
+Feature = Literal["cpuset", "memory", "devices", "freezer", "cpu"]
 # For each feature in use, the cgroup version and the directory that jobs' groups are made in.
 Parents = dict[Feature, tuple[int, str]]
+
+
+class Hook(TypedDict):
+    path: str
+    timeout_s: int
+    environment: dict[str, str]
 
 
 class Claim(TypedDict):
@@ -29,6 +38,7 @@ class Claim(TypedDict):
     parents: Parents
     tmpdir: str
     uid: int
+    epilog: NotRequired[Hook]
 
 
 class Limits(TypedDict):
@@ -36,6 +46,8 @@ class Limits(TypedDict):
     memory_bytes: int
     # As "c" or "b", major, minor.
     denied_devices: list[tuple[str, int, int]]
+    # It gets only the cycles that other jobs leave.
+    filling: bool
 
 
 class Plan(TypedDict):
@@ -43,7 +55,9 @@ class Plan(TypedDict):
     limits: Limits
     label: str
     user: str
-    gpus: list[str]
+    # Whatever an agent needs to know of the job. Each one that connects is told it.
+    brief: dict[str, Any]
+    prolog: Hook | None
     # Whether the script runs here. Other nodes only run steps.
     head: bool
     script: str | None
@@ -59,12 +73,13 @@ class Plan(TypedDict):
     links: dict[str, str]
     umask: int
     workdir: str
+    stdin: str | None
     stdout: str
     stderr: str
     truncate: bool
     walltime_s: int | None
-    # The signal, and how long before the end.
-    warning: tuple[int, int] | None
+    # The signal, how long before the end, and its target.
+    warning: tuple[int, int, str] | None
     grace_s: int
 
 
@@ -75,6 +90,7 @@ class Exit(TypedDict):
     cpu_s: float
     peak_memory_mib: int
     ended_at: float
+    fault: str
 
 
 def as_text(data: bytes) -> str:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cosched_agent.supervisor import kernel
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _PIDFDS_AT_ONCE = 256
 
@@ -21,7 +22,7 @@ class Status(NamedTuple):
 
 
 def status(pid: int) -> Status | None:
-    if not (fields := _read(f"{pid}/stat").rpartition(b")")[2].split()):
+    if not (fields := _stat(pid)):
         return None
     # A process whose first thread has exited also shows as Z.
     zombie = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
@@ -92,7 +93,7 @@ def unreclaimable_bytes(pids: Iterable[int]) -> int:
     total = 0
     for pid in pids:
         lines = (line.split() for line in _read(f"{pid}/smaps_rollup").splitlines()[1:])
-        kib = {name: int(value) for name, value, *_ in lines}
+        kib = {key: int(value) for key, value, *_ in lines}
         known = b"Pss:" in kib
         total += (kib[b"Pss:"] - kib.get(b"Pss_File:", 0)) << 10 if known else resident_bytes([pid])
     return total
@@ -121,6 +122,30 @@ def is_stopped(pid: int) -> bool:
     return _read(f"{pid}/stat").rpartition(b")")[2][1:2] in b"TtZX"
 
 
+def name(pid: int) -> bytes:
+    return _read(f"{pid}/comm").removesuffix(b"\n")
+
+
+def cpu_seconds(pids: Iterable[int]) -> float:
+    """With those of the children that they have reaped."""
+    return sum(int(ticks) for pid in pids for ticks in _stat(pid)[11:15]) / _TICKS_A_SECOND
+
+
+def reaped_cpu_seconds(pid: int) -> float:
+    return sum(map(int, _stat(pid)[13:15])) / _TICKS_A_SECOND
+
+
+def runnable_threads(pids: Iterable[int]) -> int:
+    """On a CPU, or waiting for one."""
+    states = (_stat(f"{pid}/task/{thread}")[:1] for pid in pids for thread in _threads(pid))
+    return sum(state == [b"R"] for state in states)
+
+
+def _stat(process: int | str) -> list[bytes]:
+    """The fields after the name."""
+    return _read(f"{process}/stat").rpartition(b")")[2].split()
+
+
 def _listed_children(pid: int) -> list[int]:
     lists = (_read(f"{pid}/task/{thread}/children") for thread in _threads(pid))
     return [int(child) for children in lists for child in children.split()]
@@ -144,9 +169,9 @@ def _threads(pid: int) -> list[int]:
         return []
 
 
-def _read(name: str) -> bytes:
+def _read(path: str) -> bytes:
     try:
-        with open(f"/proc/{name}", "rb") as file:
+        with open(f"/proc/{path}", "rb") as file:
             return file.read()
     except OSError:
         return b""

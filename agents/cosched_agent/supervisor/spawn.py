@@ -15,6 +15,11 @@ from cosched_agent.supervisor.remains import record_leader
 
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
 _BOURNE_SHELLS = (b"sh", b"bash", b"dash", b"ksh", b"zsh")
+# A job that came through a shim may call the others, and a profile may have reset its PATH.
+_AFTER_PROFILE = (
+    b'[ -z "${COSCHED_SHIMS-}" ] || case ":$PATH:" in *:"$COSCHED_SHIMS":*) ;; '
+    b'*) PATH=$COSCHED_SHIMS:$PATH ;; esac; exec "$@"'
+)
 _CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 
@@ -54,14 +59,17 @@ def main_command(plan: Plan, owner: Owner, folder: str) -> Command:
         interpreter = [word.strip() for word in interpreter]
         argv = [*(interpreter or [shell]), os.fsencode(f"{folder}/{SCRIPT}"), *argv]
     wrapped = argv[0] if plan["login"] and argv else None
-    if plan["login"] and os.path.basename(shell) in _BOURNE_SHELLS:
-        argv = [shell, b"-l", b"-c", b'exec "$@"', b"cosched", *argv]
-    elif plan["login"]:
-        argv = [b"/bin/sh", b"-l", b"-c", b'exec "$@"', b"cosched", *argv]
+    if plan["login"]:
+        login_shell = shell if os.path.basename(shell) in _BOURNE_SHELLS else b"/bin/sh"
+        argv = [login_shell, b"-l", b"-c", _AFTER_PROFILE, b"cosched", *argv]
     defaults = {"HOME": owner.home, "USER": owner.name, "LOGNAME": owner.name, "SHELL": owner.shell}
     environment = {name.encode(): os.fsencode(value) for name, value in defaults.items()}
     environment[b"PATH"] = _DEFAULT_PATH
     environment |= _encode(plan["environment"])
+    if (shims := environment.get(b"COSCHED_SHIMS")) and shims not in environment[b"PATH"].split(
+        b":"
+    ):
+        environment[b"PATH"] = shims + b":" + environment[b"PATH"]
     return Command(argv, environment, main=True, folder=folder, wrapped=wrapped)
 
 
@@ -102,6 +110,8 @@ def _in_child(
             owner.become()
         os.umask(plan["umask"])
         _open_logs(plan, truncate=command.main and plan["truncate"])
+        if command.main and plan["stdin"]:
+            _open_input(as_bytes(plan["stdin"]))
         workdir = as_bytes(plan["workdir"])
         try:
             with _blame("user_fault", f"cannot enter the directory {_show(workdir)}"):
@@ -141,6 +151,12 @@ def _open_logs(plan: Plan, *, truncate: bool) -> None:
     for stream, path in ((2, as_bytes(plan["stderr"])), (1, as_bytes(plan["stdout"]))):
         with _blame("user_fault", f"cannot open the log {_show(path)}"):
             os.dup2(open_log(path, truncate=truncate), stream)
+
+
+def _open_input(path: bytes) -> None:
+    with _blame("user_fault", f"cannot open the input {_show(path)}"):
+        os.dup2(os.open(path, os.O_RDONLY | os.O_NOCTTY | os.O_NONBLOCK), 0)
+        os.set_blocking(0, True)
 
 
 def _check_executable(path: bytes) -> None:

@@ -1,0 +1,37 @@
+"""The commands that are started inside a running job, each at most once for its key."""
+
+from collections.abc import Callable, Mapping
+
+from cosched_agent.supervisor.owner import LaunchError
+from cosched_agent.supervisor.spawn import Child
+
+
+class Steps:
+    def __init__(self, send: Callable[[Mapping[str, object]], None]) -> None:
+        self._send = send
+        self._running: dict[int, tuple[str, Child]] = {}
+        self._codes: dict[str, int | None] = {}
+
+    def __contains__(self, pid: int) -> bool:
+        return pid in self._running
+
+    def run(self, key: str, start: Callable[[], Child] | None) -> None:
+        """With no `start`, the job is ending and only says how a known step went."""
+        if key not in self._codes and start:
+            self._codes[key] = None
+            try:
+                child = start()
+            except OSError as error:
+                self._report(key, 127, LaunchError("node_fault", f"cannot fork: {error}"))
+            else:
+                self._running[child.pid] = key, child
+        elif (code := self._codes.get(key, 255)) is not None:
+            self._send({"step": key, "exit_code": code})
+
+    def exited(self, pid: int, code: int) -> None:
+        key, child = self._running.pop(pid)
+        self._report(key, code, child.failure())
+
+    def _report(self, key: str, code: int, failure: LaunchError | None) -> None:
+        self._codes[key] = code
+        self._send({"step": key, "exit_code": code, "error": failure and str(failure)})
