@@ -15,7 +15,7 @@ MAX_ENVIRONMENT_BYTES = 2 << 20
 # A submit from inside the job leaves them behind.
 JOB_VARIABLES = "COSCHED_JOB_VARIABLES"
 
-Dialect = Literal["native", "pbs"]
+Dialect = Literal["native", "pbs", "slurm", "sge"]
 
 
 class Payload(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -1,14 +1,22 @@
-"""The variables and files that a script written for another scheduler expects."""
+"""The variables and files that a script written for another scheduler expects.
 
-from collections.abc import Mapping, Sequence
+Those that were known at submission are in the job's environment already.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from cosched.core.attempt import Share
+from cosched.jobscript.hostlist import compress
+from cosched.log_paths import expand_path
 from cosched.net.link import LaunchOrder
-from cosched.payload import Payload
+from cosched.payload import Dialect, Payload
 
 _GPUFILE = "gpufile"
+_PE_HOSTFILE = "pe_hostfile"
 
 
 class Provisions(NamedTuple):
@@ -20,6 +28,19 @@ class Provisions(NamedTuple):
     files: dict[str, str]
 
 
+class _Launch(NamedTuple):
+    order: LaunchOrder
+    share: Share
+    payload: Payload
+    folder: Path
+    native: Mapping[str, str]
+    slots: Sequence[tuple[str, int]]
+
+    @property
+    def gpus(self) -> list[str]:
+        return [gpu for gpu in self.native["CUDA_VISIBLE_DEVICES"].split(",") if gpu]
+
+
 def provide(
     order: LaunchOrder,
     share: Share,
@@ -29,26 +50,109 @@ def provide(
     slots: Sequence[tuple[str, int]],
 ) -> Provisions:
     """`native` holds cosched's own variables for this node, and `slots` each host's ranks."""
-    if payload.dialect != "pbs":
+    if payload.dialect == "native":
         return Provisions({}, {}, {})
-    spec, task_id = order.spec, order.attempt.task
+    return _PROVIDERS[payload.dialect](_Launch(order, share, payload, folder, native, slots))
+
+
+def _pbs(launch: _Launch) -> Provisions:
+    spec, task_id, share = launch.order.spec, launch.order.attempt.task, launch.share
     job_variables = {
         "PBS_JOBID": str(task_id),
         "PBS_JOBNAME": spec.name,
         "PBS_QUEUE": spec.queue or "",
         "PBS_ENVIRONMENT": "PBS_BATCH",
         "PBS_NP": str(spec.request.ranks),
-        "PBS_NUM_NODES": str(len(slots)),
+        "PBS_NUM_NODES": str(len(launch.slots)),
     }
     if task_id.task is not None:
         job_variables["PBS_ARRAY_ID"] = str(task_id.job)
         job_variables["PBS_ARRAYID"] = job_variables["PBS_ARRAY_INDEX"] = str(task_id.task)
     node_variables = {
-        "PBS_NODEFILE": native["COSCHED_NODEFILE"],
-        "PBS_GPUFILE": str(folder / _GPUFILE),
+        "PBS_NODEFILE": launch.native["COSCHED_NODEFILE"],
+        "PBS_GPUFILE": str(launch.folder / _GPUFILE),
         "PBS_NUM_PPN": str(share.ranks),
         "NCPUS": str(len(share.cores)),
     }
-    gpus = filter(None, native["CUDA_VISIBLE_DEVICES"].split(","))
-    gpufile = "".join(f"{share.node}-gpu{gpu}\n" for gpu in gpus)
+    gpufile = "".join(f"{share.node}-gpu{gpu}\n" for gpu in launch.gpus)
     return Provisions(job_variables, node_variables, {_GPUFILE: gpufile})
+
+
+def _slurm(launch: _Launch) -> Provisions:
+    order, share = launch.order, launch.share
+    spec, task_id, shares = order.spec, order.attempt.task, order.shares
+    job: dict[str, object] = {
+        **dict.fromkeys(("JOB_ID", "JOBID"), spec.number_of(task_id)),
+        **dict.fromkeys(("JOB_NODELIST", "NODELIST"), compress(s.node for s in shares)),
+        **dict.fromkeys(("JOB_NUM_NODES", "NNODES"), len(shares)),
+        **dict.fromkeys(("PROCID", "LOCALID", "NODEID", "GTIDS"), 0),
+        "JOB_NAME": spec.name,
+        "JOB_PARTITION": spec.queue or "",
+        "JOB_USER": order.owner.name,
+        "JOB_UID": order.owner.uid,
+        "CLUSTER_NAME": "cosched",
+        "TASKS_PER_NODE": _repeats(s.ranks for s in shares),
+        "JOB_CPUS_PER_NODE": _repeats(len(s.cores) for s in shares),
+    }
+    # The count may have changed since the submission.
+    if b"SLURM_NTASKS" in launch.payload.environment:
+        job["NTASKS"] = job["NPROCS"] = spec.request.ranks
+    if spec.account:
+        job["JOB_ACCOUNT"] = spec.account
+    if order.attempt.number > 1:
+        job["RESTART_COUNT"] = order.attempt.number - 1
+    if spec.array and task_id.task is not None:
+        job |= {
+            "ARRAY_JOB_ID": task_id.job,
+            "ARRAY_TASK_ID": task_id.task,
+            "ARRAY_TASK_COUNT": spec.array.indices().bit_count(),
+            "ARRAY_TASK_MIN": spec.array.span.start,
+            "ARRAY_TASK_MAX": spec.array.indices().bit_length() - 1,
+            "ARRAY_TASK_STEP": spec.array.ranges[0][2],
+        }
+    node_variables = {"SLURMD_NODENAME": share.node, "SLURM_CPUS_ON_NODE": str(len(share.cores))}
+    if gpus := launch.gpus:
+        node_variables |= {"SLURM_GPUS_ON_NODE": str(len(gpus)), "SLURM_JOB_GPUS": ",".join(gpus)}
+    job_variables = {f"SLURM_{name}": str(value) for name, value in job.items()}
+    return Provisions(job_variables | {"ENVIRONMENT": "BATCH"}, node_variables, {})
+
+
+def _repeats(counts: Iterable[int]) -> str:
+    """As in `4(x2),1`."""
+    runs = ((count, len(list(same))) for count, same in groupby(counts))
+    return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
+
+
+def _sge(launch: _Launch) -> Provisions:
+    order = launch.order
+    spec, task_id, head = order.spec, order.attempt.task, order.shares[0].node
+    task: tuple[object, ...] = ("undefined",) * 4
+    if spec.array:
+        span = spec.array.span
+        task = (task_id.task, span.start, span.stop - 1, spec.array.ranges[0][2])
+    names = ("SGE_TASK_ID", "SGE_TASK_FIRST", "SGE_TASK_LAST", "SGE_TASK_STEPSIZE")
+    job: dict[str, object] = dict(zip(names, task, strict=True)) | {
+        **dict.fromkeys(("JOB_NAME", "REQUEST"), spec.name),
+        **dict.fromkeys(("NHOSTS", "NQUEUES"), len(launch.slots)),
+        "JOB_ID": task_id.job,
+        "NSLOTS": spec.request.cores,
+        "QUEUE": spec.queue or "",
+        "RESTARTED": int(order.attempt.number > 1),
+        "ENVIRONMENT": "BATCH",
+    }
+    for name, pattern in (("OUT", spec.stdout), ("ERR", spec.stderr or spec.stdout)):
+        job[f"SGE_STD{name}_PATH"] = os.fsdecode(expand_path(pattern, spec, task_id, head))
+    node_variables = {
+        "PE_HOSTFILE": str(launch.folder / _PE_HOSTFILE),
+        "TMP": launch.native["TMPDIR"],
+    }
+    hosts = "".join(f"{host} {n} {spec.queue}@{host} UNDEFINED\n" for host, n in launch.slots)
+    job_variables = {name: str(value) for name, value in job.items()}
+    return Provisions(job_variables, node_variables, {_PE_HOSTFILE: hosts})
+
+
+_PROVIDERS: dict[Dialect, Callable[[_Launch], Provisions]] = {
+    "pbs": _pbs,
+    "slurm": _slurm,
+    "sge": _sge,
+}

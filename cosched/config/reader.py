@@ -17,7 +17,6 @@ from cosched.config import settings
 from cosched.core.errors import BadInputError
 from cosched.core.units import parse_duration_s, parse_size_mib
 from cosched.cpu_list import parse_cpu_list
-from cosched.net.keys import parse_key
 
 S = TypeVar("S", bound=Struct)
 # Keys, and positions in arrays of tables, from the top of the file.
@@ -51,6 +50,13 @@ def _user_name(text: str) -> str:
     return text
 
 
+def _public_key(text: str) -> bytes:
+    # A submit reads its configuration here too, and must not pay for ZeroMQ.
+    from cosched.net.keys import parse_key
+
+    return parse_key(text)
+
+
 def _duration(text: str) -> int:
     if not (seconds := parse_duration_s(text)):
         raise BadInputError("it must be at least 1s")
@@ -64,7 +70,7 @@ _PARSERS: dict[type, tuple[Callable[[str], Any], str]] = {
     settings.Duration: (_duration, "30s"),
     settings.Name: (settings.Name.parse, "n1"),
     settings.Address: (settings.Address.parse, f"head:{settings.PORT}"),
-    settings.PublicKey: (parse_key, "3f9a..."),
+    settings.PublicKey: (_public_key, "3f9a..."),
     settings.CpuList: (parse_cpu_list, "0-3,8"),
     Path: (_path, "/var/lib/cosched"),
 }

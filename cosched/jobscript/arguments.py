@@ -1,4 +1,7 @@
-"""Matches the words of a command line or of a directive against the option table."""
+"""Matches the words of a command line or of a directive against qsub's tables.
+
+PBS and Grid Engine share the command, so a command line is split before its dialect is known.
+"""
 
 import re
 
@@ -6,17 +9,20 @@ from msgspec import Struct
 
 from cosched.core.errors import BadInputError
 from cosched.jobscript import values
-from cosched.jobscript.options import OPTIONS, Option
+from cosched.jobscript.actions import Option
+from cosched.jobscript.options import OPTIONS
 from cosched.jobscript.origin import COMMAND_LINE, Origin, shown
 from cosched.jobscript.pbs_lists import RESOURCES
 from cosched.jobscript.settings import Command, Settings
+from cosched.jobscript.sge_options import OWN_OPTIONS, SGE_OPTIONS
 
 # Hyphens, dashes and minus signs that word processors put in, in UTF-8 and in Windows-1252.
 FALSE_DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212\uff0d\udc96\udc97"
 
 _LISTS = ("-l", "-W", "-v", "-J", "-t")
 _JOINERS = (",", ":", "+", "=")
-_LIKE_A_SIZE = re.compile("cpu|core|gpu|gres|mem|node|task|rank|proc|time|array|depend")
+LIKE_A_SIZE = re.compile("cpu|core|gpu|gres|mem|node|task|rank|proc|time|array|depend")
+_SGE_RESOURCE = re.compile("(?:^|,)(?:[hs]_(?:rt|vmem|data)|(?:m_)?mem_free|virtual_free)=")
 # Spellings from other schedulers that are too far from ours for a guess.
 _SYNONYMS = {
     "--ntasks": "--ranks",
@@ -36,6 +42,10 @@ class HelpRequested(Exception):
     """The command line asks for help, so there is no job: print `usage` and exit with 0."""
 
 
+class VersionRequested(Exception):
+    """The command line asks for the version, so there is no job."""
+
+
 class Statement(Struct, frozen=True):
     """One use of an option. With no `option`, the flag is not in the table."""
 
@@ -43,6 +53,10 @@ class Statement(Struct, frozen=True):
     option: Option | None
     value: str
     origin: Origin
+
+    def as_sge(self) -> "Statement":
+        option = SGE_OPTIONS.get(self.flag, self.option)
+        return Statement(self.flag, option, self.value, self.origin)
 
     def apply(self, settings: Settings) -> None:
         if not self.option:
@@ -58,28 +72,43 @@ def read_command_line(words: list[str], command: Command) -> tuple[list[Statemen
     """The options, and the words from the script's name or `--` onwards."""
     rest = words[::-1]
     statements: list[Statement] = []
-    while rest and _is_option(rest[-1], COMMAND_LINE):
+    while rest and is_option(rest[-1], COMMAND_LINE):
         # People try -h on a command that is new to them. Those who type qsub expect a hold.
-        if rest[-1] == "--help" or (rest[-1] == "-h" and command == "submit"):
+        if rest[-1] in ("--help", "-help") or (rest[-1] == "-h" and command == "submit"):
             raise HelpRequested
-        statements += _take_option(rest, COMMAND_LINE)
+        statements += _take_option(rest, COMMAND_LINE, sge=rest[-1] in (*OWN_OPTIONS, "-i"))
     return statements, rest[::-1]
 
 
-def apply_directive(settings: Settings, words: list[str], origin: Origin, *, exact: bool) -> None:
+def is_sge(statements: list[Statement]) -> bool:
+    """Whether a command line has something that only Grid Engine takes."""
+    return names_binary(statements) or any(
+        statement.flag in OWN_OPTIONS
+        or (statement.flag == "-l" and _SGE_RESOURCE.search(statement.value))
+        for statement in statements
+    )
+
+
+def names_binary(statements: list[Statement]) -> bool:
+    return any(s.flag == "-b" and s.value.lower() in ("y", "yes") for s in statements)
+
+
+def apply_directive(
+    settings: Settings, words: list[str], origin: Origin, *, exact: bool, sge: bool
+) -> None:
     """Stray words are ignored with a warning, unless they may matter or `exact` is set."""
     rest = words[::-1]
     last: Statement | None = None
     while rest:
-        if _is_option(rest[-1], origin):
-            for last in _take_option(rest, origin):
-                last.apply(settings)
+        if is_option(rest[-1], origin):
+            for last in _take_option(rest, origin, sge=sge):
+                (last.as_sge() if sge else last).apply(settings)
             continue
         word = rest.pop()
         unknown = last is not None and last.option is None
         if "=" in word and (not unknown or word.partition("=")[0] in RESOURCES):
             raise origin.error(f"{shown(word)} follows no flag; write -l before a resource")
-        if exact or (last and last.flag in (*_LISTS, "-n")):
+        if exact or (last and last.flag in (*_LISTS, "-n", "-pe")):
             raise origin.error(
                 f"{shown(word)} follows no flag; take out the space before it, or start a "
                 "comment with #"
@@ -88,7 +117,7 @@ def apply_directive(settings: Settings, words: list[str], origin: Origin, *, exa
             settings.warn(origin, "words after the flags are ignored; quote a value with spaces")
 
 
-def _is_option(word: str, origin: Origin) -> bool:
+def is_option(word: str, origin: Origin) -> bool:
     if re.match(f"-?[{FALSE_DASHES}]+-?[A-Za-z]", word):
         raise origin.error(
             f"{shown(word)} starts with a typographic dash, as pasted from a document; type -"
@@ -96,17 +125,25 @@ def _is_option(word: str, origin: Origin) -> bool:
     return word.startswith("-") and word not in ("-", "--")
 
 
-def _take_option(rest: list[str], origin: Origin) -> list[Statement]:
+def _take_option(rest: list[str], origin: Origin, *, sge: bool) -> list[Statement]:
     """Consume one word, and its value if that is the next. `rest` is in reverse order."""
     word = rest.pop()
     name, equals, glued = word.partition("=")
+    if sge and (word in OWN_OPTIONS or word == "-i"):
+        return [_take_sge_option(word, rest, origin)]
+    # Grid Engine has no clusters of letters, so this is a site's own flag, or a slip.
+    if sge and len(name) > 2 and not name.startswith(("--", "-l")) and word not in ("-jy", "-jn"):
+        if LIKE_A_SIZE.search(word) or re.match("-(pe|t|h_)", word):
+            raise origin.error(f"{shown(word)} is not a flag; a space goes before a flag's value")
+        if word[1] not in "NoeSMmq":
+            return [Statement(word, None, "", origin)]
     if word.startswith("--"):
         option = OPTIONS.get(name)
         if not option:
             return [_unknown_long(name, origin)]
         if equals and not option.value:
             raise origin.error(f"{name} takes no value")
-        value = glued if equals else _take_value(name, option, rest, origin)
+        value = glued if equals else take_value(name, option, rest, origin)
         return [Statement(name, option, value, origin)]
 
     # Read letter by letter, `-walltime=1:00` would be a directory and `-mem=4gb` a mail event.
@@ -119,11 +156,11 @@ def _take_option(rest: list[str], origin: Origin) -> list[Statement]:
         flag = "-" + letter
         option = OPTIONS.get(flag)
         if not option:
-            if statements or not letter.isalpha() or _LIKE_A_SIZE.search(word):
+            if statements or not letter.isalpha() or LIKE_A_SIZE.search(word):
                 raise origin.error(f"{shown(word)} is not an option; see --help")
             return [Statement(word, None, "", origin)]
         if option.value:
-            value = word[end:].removeprefix("=") or _take_value(flag, option, rest, origin)
+            value = word[end:].removeprefix("=") or take_value(flag, option, rest, origin)
             if origin.in_script and flag in _LISTS:
                 value = _rejoined(flag, value, rest)
             return [*statements, Statement(flag, option, value, origin)]
@@ -131,14 +168,21 @@ def _take_option(rest: list[str], origin: Origin) -> list[Statement]:
     return statements
 
 
-def _take_value(flag: str, option: Option, rest: list[str], origin: Origin) -> str:
+def _take_sge_option(flag: str, rest: list[str], origin: Origin) -> Statement:
+    option = SGE_OPTIONS[flag]
+    words = [take_value(flag, option, rest, origin) for _ in option.value.split()]
+    if flag == "-binding" and words[0] in ("env", "pe", "set"):
+        words.append(take_value(flag, option, rest, origin))
+    return Statement(flag, option, " ".join(words), origin)
+
+
+def take_value(flag: str, option: Option, rest: list[str], origin: Origin) -> str:
     if not option.value:
         return ""
     # An unset shell variable must not make `-N $NAME --dry-run` submit a job.
     if rest and not re.match("-[-A-Za-z]", rest[-1]):
         return rest.pop()
-    # Scripts from templates often leave the mail address blank.
-    if origin.in_script and not option.help:
+    if origin.in_script and option.may_be_blank:
         return ""
     raise origin.error(f"{flag} needs a value: {flag} {option.value}")
 
@@ -158,7 +202,7 @@ def _rejoined(flag: str, value: str, rest: list[str]) -> str:
 
 def _unknown_long(name: str, origin: Origin) -> Statement:
     meant = _SYNONYMS.get(name) or values.nearest(name, OPTIONS, cutoff=0.75)
-    if origin.in_script and not meant and not _LIKE_A_SIZE.search(name):
+    if origin.in_script and not meant and not LIKE_A_SIZE.search(name):
         return Statement(name, None, "", origin)
     advice = f"did you mean {meant}?" if meant else "see --help"
     raise origin.error(f"{shown(name)} is not an option; {advice}")

@@ -1,6 +1,5 @@
 """Chooses a job's environment. Values are bytes, and are never changed."""
 
-import os
 from collections.abc import Mapping
 
 from cosched.core.errors import BadInputError
@@ -36,15 +35,23 @@ _INHERITED_PREFIXES = (
     b"PBS_",
     b"SLURM_",
     b"SLURMD_",
+    b"SGE_O_",
     b"PMI_",
     b"PMIX_",
     b"OMPI_COMM_WORLD_",
     b"OMPI_MCA_ess",
     b"OMPI_MCA_orte_",
 )
+# What a real Slurm or PBS sets for its own job, inside which a personal cluster may run.
+_OUTER_JOB = {
+    *b"GPU_DEVICE_ORDINAL ROCR_VISIBLE_DEVICES ZE_AFFINITY_MASK NCPUS SRUN_DEBUG".split(),
+    *b"SRUN_CPUS_PER_TASK HYDRA_BOOTSTRAP HYDRA_LAUNCHER_EXTRA_ARGS I_MPI_HYDRA_BOOTSTRAP".split(),
+    b"I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS",
+    b"OMPI_MCA_plm_slurm_args",
+    b"PRTE_MCA_plm_slurm_args",
+}
 # A user's or a site's own settings, which share a prefix with the above.
 _SETTING_PREFIXES = (b"PMIX_MCA_", b"SLURM_CONF", b"SLURM_TIME_FORMAT")
-_PBS_COPIES = (b"LANG", b"LOGNAME", b"MAIL", b"PATH", b"SHELL", b"TZ")
 
 
 def job_environment(
@@ -52,6 +59,8 @@ def job_environment(
 ) -> dict[bytes, bytes]:
     """Even a minimal environment names the cluster, so that the job can submit others."""
     listed = set(ambient.get(JOB_VARIABLES.encode(), b"").split())
+    if b"SLURM_JOB_ID" in ambient or b"PBS_JOBID" in ambient:
+        listed |= _OUTER_JOB
     environment = {
         name: value
         for name, value in ambient.items()
@@ -62,13 +71,13 @@ def job_environment(
         name = to_bytes(text)
         function = b"BASH_FUNC_" + name + b"%%"
         if name in _RESERVED:
-            settings.warn(origin, f"-v {text} is ignored: the node sets it")
+            settings.warn(origin, f"the variable {text} is not passed: the node sets it")
         elif value is not None:
             environment[name] = to_bytes(value)
         elif found := {key: ambient[key] for key in (name, function) if key in ambient}:
             environment |= found
         else:
-            settings.warn(origin, f"-v {shown(text)} is ignored: no such variable is set")
+            settings.warn(origin, f"{shown(text)} is not passed: no such variable is set")
     return environment
 
 
@@ -76,24 +85,6 @@ def _is_inherited(name: bytes) -> bool:
     return name in _INHERITED or (
         name.startswith(_INHERITED_PREFIXES) and not name.startswith(_SETTING_PREFIXES)
     )
-
-
-def pbs_variables(
-    settings: Settings, ambient: Mapping[bytes, bytes], *, cwd: bytes, home: bytes, workdir: bytes
-) -> dict[bytes, bytes]:
-    """The `PBS_O_` variables, which tell a job where it came from."""
-    machine = os.uname()
-    variables = {name: ambient[name] for name in _PBS_COPIES if name in ambient} | {
-        b"HOME": home,
-        b"HOST": os.fsencode(machine.nodename),
-        b"SYSTEM": os.fsencode(machine.sysname),
-        b"WORKDIR": workdir if settings.workdir_is_pbs else cwd,
-    }
-    if settings.workdir_is_pbs:
-        variables[b"INITDIR"] = workdir
-    if settings.queue:
-        variables[b"QUEUE"] = settings.queue.encode()
-    return {b"PBS_O_" + name: value for name, value in variables.items()}
 
 
 def check_room(environment: dict[bytes, bytes], argv: tuple[bytes, ...]) -> None:

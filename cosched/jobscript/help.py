@@ -1,6 +1,8 @@
 """The help text, made from the option table."""
 
-from cosched.jobscript.options import HELP, SECTIONS, Option
+from cosched.jobscript import slurm_options
+from cosched.jobscript.actions import Option
+from cosched.jobscript.options import HELP, SECTIONS
 from cosched.jobscript.settings import Command
 
 _WIDTH = 79
@@ -11,15 +13,24 @@ Usage: {program} [OPTIONS] SCRIPT [ARGUMENTS]
        {program} [OPTIONS] -- COMMAND...
        {program} [OPTIONS] < SCRIPT
 
-Queue a job and print its id. Options go before the script's name. The short
-flags also work in the script's #PBS lines, and the command line beats those.
+Queue a job and print its id. Options go before the script's name. They beat
+the script's own #PBS, #SBATCH or #$ lines.
+"""
+_SBATCH = """\
+Usage: sbatch [OPTIONS] SCRIPT [ARGUMENTS]
+       sbatch [OPTIONS] --wrap COMMAND
+       sbatch [OPTIONS] < SCRIPT
+
+Queue a job on cosched. Options beat the SBATCH_ variables, which beat the
+script's #SBATCH lines. Slurm's other options are ignored with a warning, or
+refused where the job would differ without them.
 """
 _PROGRAMS = {"submit": "cosched submit", "qsub": "qsub"}
 _ENDINGS = {
     "submit": """\
 A job starts in this directory, with your environment, and writes
-cosched-ID.out. A script with #PBS lines follows PBS instead: it starts in your
-home, with a minimal environment, and writes NAME.oID and NAME.eID here.
+cosched-ID.out. A script with directives follows its own scheduler instead.
+--dry-run shows where it would start and write.
 
 Examples:
   cosched submit --cores 4 --mem 8G --time 2h analyse.sh
@@ -28,13 +39,15 @@ Examples:
   cosched submit --array 1-100%10 --after 41 sweep.sh""",
     "qsub": """\
 A job starts in your home, with a minimal environment, and writes NAME.oID and
-NAME.eID in this directory.
+NAME.eID in this directory. Grid Engine's flags (-cwd, -pe, -hold_jid) work too.
 
 Examples:
   qsub -l nodes=2:ppn=4:gpus=1,walltime=1:30:00 flow.pbs
   qsub -l select=2:ncpus=8:mpiprocs=2:mem=16gb -j oe flow.pbs
   qsub -J 1-100%10 -W depend=afterok:41 -v CASE=wing sweep.pbs""",
 }
+_SBATCH_ENDING = """\
+A job starts in this directory, with your environment, and writes slurm-ID.out."""
 
 
 def usage(command: Command) -> str:
@@ -42,8 +55,9 @@ def usage(command: Command) -> str:
     # Imported here, so that an ordinary submit does not pay for it.
     import textwrap
 
-    lines = [_INTRODUCTION.format(program=_PROGRAMS[command])]
-    for title, options in SECTIONS.items():
+    program = _PROGRAMS.get(command)
+    lines = [_INTRODUCTION.format(program=program) if program else _SBATCH]
+    for title, options in (SECTIONS if program else slurm_options.SECTIONS).items():
         lines.append(f"{title}:")
         for option in options:
             lines += textwrap.wrap(
@@ -53,7 +67,7 @@ def usage(command: Command) -> str:
                 subsequent_indent=" " * _HELP_COLUMN,
             )
         lines.append("")
-    return "\n".join([*lines, _ENDINGS[command]])
+    return "\n".join([*lines, _ENDINGS.get(command, _SBATCH_ENDING)])
 
 
 def _spellings(option: Option, command: Command) -> str:

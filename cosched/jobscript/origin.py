@@ -9,7 +9,7 @@ from cosched.core.errors import BadInputError
 
 
 class Origin(Struct, frozen=True):
-    """A line of a script. With no line, the command line."""
+    """A line of a script. With no line, a variable, or with no name either, the command line."""
 
     file: str = ""
     line: int = 0
@@ -22,7 +22,7 @@ class Origin(Struct, frozen=True):
         return other.in_script and not self.in_script
 
     def __str__(self) -> str:
-        return f"line {self.line}" if self.in_script else "the command line"
+        return f"line {self.line}" if self.in_script else self.file or "the command line"
 
     def message(self, text: str) -> str:
         return printable(f"{self.file}, line {self.line}: {text}" if self.in_script else text)

@@ -1,7 +1,7 @@
 """Works out where a job starts and where its output goes.
 
 Output paths are patterns for `expand_path`, so a `%` from anywhere but the user's own pattern
-is doubled. A job's name never adds a folder to a path, and tasks never share a file.
+is doubled. A job's name never adds a folder to a path.
 """
 
 import os
@@ -10,8 +10,11 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from cosched.jobscript.dialects import CUSTOMS
 from cosched.jobscript.origin import COMMAND_LINE, Origin, shown, to_bytes, to_text
 from cosched.jobscript.settings import Said, Settings
+from cosched.log_paths import tells_tasks_apart
+from cosched.payload import Dialect
 
 MAX_PATH_BYTES = 4095
 # Leaves room for the job's number and the task's index in a file name of 255 bytes.
@@ -22,26 +25,31 @@ _VARIABLE = r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})"
 _HOST = r"[A-Za-z][A-Za-z0-9.-]*:(?![0-9])(?=[^:]*\Z)"
 # These mean something else to each process that opens them.
 _OWN_STREAM = rb"/dev/(std(in|out|err)|tty|fd/.*)|/proc/((thread-)?self|[0-9]+/fd)/.*"
+# What Slurm gives as the index of a job that is no array's task.
+_NO_INDEX = b"4294967294"
 _STDOUT = ("/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
 
 
 class Submitter(Struct, frozen=True, kw_only=True):
     cwd: bytes
     home: bytes
+    user: bytes
     environment: Mapping[bytes, bytes]
 
     def variable(self, name: str) -> bytes | None:
         """The environment's own PBS variables are those of the job that is submitting."""
         own = {"PBS_O_WORKDIR": self.cwd, "PBS_O_HOME": self.home, "HOME": self.home}
+        own["USER"] = self.environment.get(b"USER", self.user)
         if name in own or name.startswith("PBS_"):
             return own.get(name)
         return self.environment.get(to_bytes(name))
 
 
-def start_directory(settings: Settings, submitter: Submitter, *, pbs: bool) -> bytes:
+def start_directory(settings: Settings, submitter: Submitter, dialect: Dialect) -> bytes:
     said = settings.workdir
     if not said:
-        return _checked(submitter.home if pbs else submitter.cwd, COMMAND_LINE)
+        at_home = CUSTOMS[dialect].starts_at_home
+        return _checked(submitter.home if at_home else submitter.cwd, COMMAND_LINE)
 
     def fill(match: re.Match[str]) -> str:
         return to_text(_variable(settings, submitter, match, said.origin))
@@ -50,60 +58,113 @@ def start_directory(settings: Settings, submitter: Submitter, *, pbs: bool) -> b
     return _checked(_tidy(os.path.join(submitter.cwd, to_bytes(text))), said.origin)
 
 
-def output_paths(
-    settings: Settings, submitter: Submitter, name: str, *, pbs: bool
-) -> tuple[bytes, bytes | None]:
-    stem = _escaped(_file_name(name))
-    here = Said("./", COMMAND_LINE)
-    if pbs:
-        defaults = (stem + b".o%j", stem + b".e%j")
-    else:
-        job = b"cosched-%j_%a" if settings.array else b"cosched-%j"
-        defaults = (job + b".out", job + b".err")
-    if settings.stderr and settings.stderr.text in _STDOUT:
-        return _pattern(settings, submitter, settings.stdout or here, stem, defaults[0]), None
-    stdout, stderr = (
-        _pattern(settings, submitter, said or here, stem, default)
-        for said, default in zip((settings.stdout, settings.stderr), defaults, strict=True)
-    )
-    join = settings.join or ("n" if pbs or settings.stderr else "oe")
-    if join == "eo":
-        return stderr, None
-    return stdout, None if join == "oe" or stdout == stderr else stderr
+class Streams(Struct, frozen=True, kw_only=True):
+    settings: Settings
+    submitter: Submitter
+    dialect: Dialect
+    name: str
+    workdir: bytes
 
+    def outputs(self) -> tuple[bytes, bytes | None]:
+        settings, customs = self.settings, CUSTOMS[self.dialect]
+        names = customs.task_logs if settings.array else customs.logs
+        out, err = (name.encode().replace(b"%x", self._stem()) for name in names)
+        here = Said("./", COMMAND_LINE)
+        stdout = self._log(settings.stdout or here, out)
+        if settings.stderr and settings.stderr.text in _STDOUT:
+            return stdout, None
+        stderr = self._log(settings.stderr or here, err)
+        join = settings.join or ("oe" if customs.joins and not settings.stderr else "n")
+        if join == "eo":
+            return stderr, None
+        return stdout, None if join == "oe" or stdout == stderr else stderr
 
-def _pattern(
-    settings: Settings, submitter: Submitter, said: Said, stem: bytes, default: bytes
-) -> bytes:
-    marks = {
-        **dict.fromkeys(("%j", "%J", "%A"), b"%j"),
-        **dict.fromkeys(("%a", "^array_index^", "PBS_ARRAYID", "PBS_ARRAY_INDEX"), b"%a"),
-        **dict.fromkeys(("%x", "PBS_JOBNAME"), stem),
-        **dict.fromkeys(("%", "%%"), b"%%"),
-        "PBS_JOBID": b"%j_%a" if settings.array else b"%j",
-    }
+    def input(self) -> bytes | None:
+        said = self.settings.stdin
+        return _checked(_tidy(self._pattern(said)), said.origin) if said else None
 
-    def fill(match: re.Match[str]) -> str:
-        mark = marks.get(match[1] or match[2] or match[0])
-        return to_text(mark or _escaped(_variable(settings, submitter, match, said.origin)))
+    def _stem(self) -> bytes:
+        return _escaped(_file_name(self.name))
 
-    # Every node sees the same files, so a host only makes the path relative to home.
-    text, hosts = re.subn(rf"\A{_HOST}", "", said.text)
-    text = re.sub(r"\A~(?=/|\Z)", "${HOME}", text)
-    text = re.sub(rf"{_VARIABLE}|%[jJAax%]?|\^array_index\^", fill, text)
-    path = os.path.join(_escaped(submitter.home if hosts else submitter.cwd), to_bytes(text))
-    if path.endswith(b"/") or os.path.isdir(path.replace(b"%%", b"%")):
-        path = os.path.join(path, default)
-    path = _tidy(path)
-    if re.fullmatch(_OWN_STREAM, os.path.normpath(path)):
-        raise said.origin.error(
-            f"a job cannot write to {shown(said.text)}, as it does not share this command's "
-            "streams; name a file, and follow it with `cosched logs -f`"
+    def _log(self, said: Said, default: bytes) -> bytes:
+        path = self._pattern(said)
+        if path.endswith(b"/") or os.path.isdir(path.replace(b"%%", b"%")):
+            path = os.path.join(path, default)
+        path = _tidy(path)
+        if re.fullmatch(_OWN_STREAM, os.path.normpath(path)):
+            raise said.origin.error(
+                f"a job cannot write to {shown(said.text)}, as it does not share this command's "
+                "streams; name a file, and follow it with `cosched logs -f`"
+            )
+        if self.settings.array and os.path.dirname(path) != b"/dev" and not tells_tasks_apart(path):
+            if not CUSTOMS[self.dialect].tasks_share_logs:
+                path += self.settings.index_separator.encode() + b"%a"
+            elif not (self.settings.append or CUSTOMS[self.dialect].appends):
+                self.settings.warn(
+                    said.origin, "the tasks share this file, and each empties it; add %a to it"
+                )
+        return _checked(path, said.origin)
+
+    def _pattern(self, said: Said) -> bytes:
+        submitter = self.submitter
+        base = self.workdir if CUSTOMS[self.dialect].logs_in_workdir else submitter.cwd
+        text = said.text
+        if self.dialect == "slurm":
+            text = "/dev/null" if text.lower() == "none" else text
+        else:
+            # Every node sees the same files, so a host only makes the path relative to home.
+            text, hosts = re.subn(rf"\A{_HOST}", "", text.removeprefix(":"))
+            base = submitter.home if hosts and self.dialect != "sge" else base
+        text = re.sub(r"\A~(?=/|\Z)", "${HOME}", text)
+        text = (
+            self._from_slurm(text, said.origin)
+            if self.dialect == "slurm"
+            else (self._from_qsub(text, said.origin))
         )
-    is_device = os.path.dirname(path) == b"/dev"
-    if settings.array and not is_device and b"%a" not in path.replace(b"%%", b""):
-        path += settings.index_separator.encode() + b"%a"
-    return _checked(path, said.origin)
+        return os.path.join(_escaped(base), to_bytes(text))
+
+    def _from_qsub(self, text: str, origin: Origin) -> str:
+        marks = {
+            **dict.fromkeys(("%j", "%J", "%A"), b"%j"),
+            **dict.fromkeys(("%a", "^array_index^", "PBS_ARRAYID", "PBS_ARRAY_INDEX"), b"%a"),
+            **dict.fromkeys(("%x", "PBS_JOBNAME"), self._stem()),
+            **dict.fromkeys(("%", "%%"), b"%%"),
+            "PBS_JOBID": b"%j_%a" if self.settings.array else b"%j",
+        }
+        if self.dialect == "sge":
+            index = b"%a" if self.settings.array else b"undefined"
+            marks |= {"JOB_ID": b"%j", "JOB_NAME": self._stem(), "HOSTNAME": b"%N"}
+            marks |= {"TASK_ID": index, "SGE_TASK_ID": index}
+
+        def fill(match: re.Match[str]) -> str:
+            mark = marks.get(match[1] or match[2] or match[0])
+            return to_text(mark or self._value(match, origin))
+
+        return re.sub(rf"{_VARIABLE}|%[jJAax%]?|\^array_index\^", fill, text)
+
+    def _from_slurm(self, text: str, origin: Origin) -> str:
+        """Slurm expands no variable. Here those in folders are, as the job could only fail."""
+        array = self.settings.array
+        numbers = {"j": b"J", "J": b"J", "A": b"j", "a": b"a" if array else None}
+        texts = {"x": self._stem(), "u": _escaped(self.submitter.user), "N": b"%N", "s": b"batch"}
+        texts |= {"a": _NO_INDEX, "%": b"%%"}
+        last_slash = max(text.rfind("/"), len(text) if text == "${HOME}" else 0)
+
+        def fill(match: re.Match[str]) -> str:
+            letter, width = match[4], min(int(match[3] or 0), 10)
+            if match[0].startswith("$"):
+                in_folder = match.start() < last_slash
+                return to_text(self._value(match, origin)) if in_folder else match[0]
+            if mark := numbers.get(letter):
+                return to_text(b"%" + (b"%d" % width if width else b"") + mark)
+            if letter in ("n", "t"):
+                return "0".zfill(width)
+            return to_text(texts.get(letter) or _escaped(to_bytes(match[0])))
+
+        return re.sub(rf"{_VARIABLE}|%([0-9]{{0,9}})(.?)", fill, text)
+
+    def _value(self, match: re.Match[str], origin: Origin) -> bytes:
+        return _escaped(_variable(self.settings, self.submitter, match, origin))
 
 
 def _variable(

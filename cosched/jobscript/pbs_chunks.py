@@ -8,14 +8,15 @@ from msgspec.structs import replace
 from cosched.core.errors import BadInputError
 from cosched.core.request import MAX_COUNT, MAX_GROUPS, Group
 from cosched.core.units import MIB, parse_size_mib
-from cosched.jobscript import values
+from cosched.jobscript import mapping, values
 from cosched.jobscript.origin import COMMAND_LINE, Origin, shown
-from cosched.jobscript.pbs_lists import ALIASES, RESOURCES, SHAPES, ignore_resource
+from cosched.jobscript.pbs_lists import ALIASES, OWN_NAMES, RESOURCES, SHAPES, ignore_resource
 from cosched.jobscript.settings import Said, Settings
 
 _WORD_BYTES = 8
 _CHUNK_RESOURCES = ("ncpus", "ngpus", "mpiprocs", "ompthreads", "mem", "vmem", "host")
 _NODE_RESOURCES = (*_CHUNK_RESOURCES, "ppn", "cpp")
+_IN_CHUNK = {kind: name for kind, name in OWN_NAMES.items() if name in _CHUNK_RESOURCES}
 # The field of a group that each chunk resource settles.
 _FIELDS = {
     "ncpus": "cores",
@@ -35,6 +36,11 @@ class Shape(Struct, kw_only=True):
     groups: list[Group] = []
     # Which of a group's amounts the chunks gave themselves.
     stated: set[str] = set()
+    # These are for the other dialects. Whether it says how many ranks or cores; whether it has
+    # taken in --ranks and --nodes; and the numbers of nodes that would do, where that is open.
+    counted: bool = False
+    takes_layout: bool = False
+    node_choices: range = range(0)
 
 
 def read_shape(settings: Settings) -> Shape:
@@ -99,6 +105,8 @@ def _chunk_fields(settings: Settings, shape: Shape, text: str) -> tuple[int, dic
         count = values.count(head)
     for item in filter(None, items):
         key, equals, value = (part.strip(" \"'") for part in item.partition("="))
+        if mapping.map_resource(settings, key, value, shape.origin, fields.setdefault, _IN_CHUNK):
+            continue
         key = ALIASES.get(key.lower(), key.lower()) if equals else key.lower()
         if key in (_NODE_RESOURCES if torque else _CHUNK_RESOURCES):
             if fields.setdefault(key, value) != value:

@@ -7,7 +7,7 @@ the job's size. That is refused, since the job would otherwise run at the wrong 
 import re
 
 from cosched.core.errors import BadInputError
-from cosched.jobscript import values
+from cosched.jobscript import mapping, values
 from cosched.jobscript.origin import Origin, shown
 from cosched.jobscript.settings import Said, Settings
 
@@ -15,6 +15,7 @@ SHAPES = ("select", "nodes", "procs")
 AMOUNTS = ("ncpus", "ngpus", "mpiprocs", "ompthreads", "mem", "pmem", "vmem", "pvmem")
 RESOURCES = (*SHAPES, *AMOUNTS, "walltime", "place", "host")
 ALIASES = {"gpus": "ngpus", "gpu": "ngpus", "vnode": "host"}
+OWN_NAMES = {"cores": "ncpus", "memory": "mem", "walltime": "walltime", "gpus": "ngpus"}
 
 # Sizes in the words of other schedulers and sites, with what to write instead.
 _OTHER_SIZES = {
@@ -36,7 +37,6 @@ _HIDDEN_SIZE = re.compile(rf"[:+;\s]({'|'.join((*RESOURCES, *ALIASES, 'ppn'))})=
 _UNSUPPORTED_ATTRIBUTES = {
     "stagein": "files are not staged; copy them in the script",
     "stageout": "files are not staged; copy them in the script",
-    "interactive": "interactive jobs are not supported; submit a script",
 }
 
 
@@ -45,12 +45,18 @@ def add_resources(settings: Settings, text: str, origin: Origin) -> None:
     pairs = values.comma_list(text)
     if not pairs:
         raise BadInputError("the list is empty; write NAME=VALUE, as in walltime=1:00:00")
+
+    def record(name: str, value: str) -> None:
+        set_resource(settings, name, Said(value, origin))
+
     for name, value in pairs:
+        if mapping.map_resource(settings, name, value, origin, record, OWN_NAMES):
+            continue
         name = ALIASES.get(name.lower(), name.lower())
         if name in RESOURCES:
             if not value:
                 raise BadInputError(f"{name} has no value; write {name}=VALUE")
-            set_resource(settings, name, Said(value.strip(), origin))
+            record(name, value.strip())
         elif name == "naccesspolicy" and (value or "").lower() == "singlejob":
             settings.exclusive = True
         elif name == "depend":
@@ -117,6 +123,8 @@ def _set_attribute(settings: Settings, name: str, value: str, origin: Origin) ->
         add_dependencies(settings, value, origin)
     elif name == "block":
         settings.wait = values.boolean(value)
+    elif name == "interactive":
+        settings.interactive = values.boolean(value)
     elif name == "umask":
         settings.umask = values.umask(value)
     elif name == "max_run_subjobs":
@@ -134,7 +142,11 @@ def _set_attribute(settings: Settings, name: str, value: str, origin: Origin) ->
 
 
 def add_variables(settings: Settings, text: str, origin: Origin) -> None:
-    for name, value in values.comma_list(text):
+    set_variables(settings, values.comma_list(text), origin)
+
+
+def set_variables(settings: Settings, pairs: list[tuple[str, str | None]], origin: Origin) -> None:
+    for name, value in pairs:
         if not re.fullmatch(r"[^\s'\"$]+", name):
             raise BadInputError(
                 f"{shown(name)} is not a variable's name; write A=1,B or, with a comma in the "

@@ -13,29 +13,29 @@ from cosched.payload import MAX_SCRIPT_BYTES
 _BINARY = re.compile(rb"[\x00-\x06\x0e-\x19\x1c-\x1f]")
 _WINDOWS_NEWLINE = re.compile(rb"(?<!\r)\r++\n")
 _AS_COMMAND = "to run a program, put -- before it"
+_PIPED = "; send a piped script to standard input"
 
 
-def read_script(path: bytes, cwd: bytes) -> bytes:
+def read_file(path: bytes, cwd: bytes, noun: str = "script") -> bytes:
     name = printable(to_text(path))
+    piped, absent = (_PIPED, f"; {_AS_COMMAND}") if noun == "script" else ("", "")
     try:
         # Without O_NONBLOCK, opening a FIFO waits for a writer.
         descriptor = os.open(os.path.join(cwd, path), os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
             mode = os.fstat(descriptor).st_mode
             if stat.S_ISDIR(mode):
-                raise BadInputError(f"{name} is a directory; name a script")
+                raise BadInputError(f"{name} is a directory; name a {noun}")
             if not stat.S_ISREG(mode):
-                raise BadInputError(
-                    f"{name} is not a regular file; send a piped script to standard input"
-                )
+                raise BadInputError(f"{name} is not a regular file{piped}")
             with open(descriptor, "rb", closefd=False) as file:
                 return file.read(MAX_SCRIPT_BYTES + 1)
         finally:
             os.close(descriptor)
     except FileNotFoundError:
-        raise BadInputError(f"there is no script {name}; {_AS_COMMAND}") from None
+        raise BadInputError(f"there is no {noun} {name}{absent}") from None
     except OSError as error:
-        raise BadInputError(f"cannot read the script {name}: {error.strerror}") from None
+        raise BadInputError(f"cannot read the {noun} {name}: {error.strerror}") from None
 
 
 def clean_script(data: bytes, name: str) -> bytes:

@@ -4,10 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from cosched.core.spec import MAX_WARNINGS, ArraySpec, Dependency, WarningSignal
+from cosched.core.spec import MAX_WARNINGS, ArraySpec, Dependency, DependencyKind, WarningSignal
 from cosched.jobscript.origin import Origin
+from cosched.jobscript.site import Implied, SiteMap
 
-Command = Literal["submit", "qsub"]
+Command = Literal["submit", "qsub", "sbatch", "salloc", "srun"]
 
 _MAX_WARNING_CHARS = 1000
 
@@ -19,20 +20,42 @@ class Said(Struct, frozen=True):
     origin: Origin
 
 
+class Amount(Struct, frozen=True):
+    number: int
+    origin: Origin
+    # Of a GPU, or the name of a parallel environment.
+    model: str | None = None
+
+
 class Settings(Struct, kw_only=True):
+    site: SiteMap
+    now: float
+    cwd: bytes
+
     name: str | None = None
     queue: str | None = None
     account: str | None = None
     project: str | None = None
     priority: int = 0
     hold: bool = False
-    requeue: bool = False
+    requeue: bool | None = None
     filler: bool = False
+    no_fillers: bool = False
+    lend_gpus: bool = False
     no_freeze: bool = False
     preemptible: bool = False
     warning_signal: WarningSignal | None = None
+    # Slurm takes a signal that is due before the job starts, so such a one is put off.
+    warning_may_shift: bool = False
     # A dict as an ordered set.
     dependencies: dict[Dependency, None] = {}
+    # Patterns for the names of the submitter's jobs, which only the cluster can resolve.
+    after_names: dict[str, DependencyKind] = {}
+    singleton: bool = False
+    begin_at: float | None = None
+    comment: str = ""
+    mail_events: set[str] | None = None
+    mail_addresses: tuple[str, ...] = ()
 
     array: ArraySpec | None = None
     array_throttle: int | None = None
@@ -47,27 +70,49 @@ class Settings(Struct, kw_only=True):
     rank_memory_mib: int | None = None
     rank_devices: dict[str, int] = {}
     gpu_model: str | None = None
+    gpu_memory_mib: int | None = None
     exclusive: bool = False
+    excluded_hosts: frozenset[str] = frozenset()
     # The `-l` resources that cosched acts on, by their usual names.
     resources: dict[str, Said] = {}
+    # Slurm's and Grid Engine's, by the names of their options and resources.
+    amounts: dict[str, Amount] = {}
+    said: dict[str, Said] = {}
+    hosts: list[str] = []
+    node_devices: dict[str, int] = {}
+    least_gpu_memory_mib: int = 0
+    # Grid Engine's -soft is in force.
+    soft: bool = False
+    # The entries of the site's map that the job has named.
+    implied: list[Implied] = []
 
     workdir: Said | None = None
     # Torque's -d and -w also move PBS_O_WORKDIR, which scripts `cd` to.
     workdir_is_pbs: bool = False
     stdout: Said | None = None
     stderr: Said | None = None
+    stdin: Said | None = None
     join: str | None = None
+    append: bool | None = None
 
-    export_all: bool = False
+    # These two are otherwise the dialect's.
+    export: Literal["all", "listed"] | None = None
+    login: bool | None = None
     # A value of None is taken from the submitter's environment.
     variables: dict[str, tuple[str | None, Origin]] = {}
     wants_pbs_variables: bool = False
     shell: bytes | None = None
     umask: int | None = None
     script_arguments: list[str] = []
-    directive_prefix: str = "#PBS"
+    # Without one, the script shows its dialect.
+    directive_prefix: str | None = None
+    ignore_pbs: bool = False
+    wrap: str | None = None
 
+    interactive: bool = False
     wait: bool = False
+    parsable: bool = False
+    quiet: bool = False
     dry_run: bool = False
     json: bool = False
     warnings: dict[str, None] = {}

@@ -4,22 +4,29 @@ In order: the chunks, the layout options, the totals for the whole job, `place=`
 amounts for each rank. The command line beats the script; two claims from one must agree.
 """
 
+from collections.abc import Callable
+
 from msgspec import Struct
 from msgspec.structs import replace
 
 from cosched.core.errors import BadInputError
-from cosched.core.request import MAX_COUNT, WHOLE_GPU, Group, Request
+from cosched.core.request import MAX_COUNT, MAX_GROUPS, WHOLE_GPU, Group, Request
 from cosched.core.units import MAX_MEMORY_MIB, format_size, plural
-from cosched.jobscript import pbs_chunks, values
+from cosched.jobscript import mapping, pbs_chunks, values
 from cosched.jobscript.layout import lay_out
 from cosched.jobscript.origin import COMMAND_LINE, Origin
 from cosched.jobscript.pbs_chunks import Shape
 from cosched.jobscript.pbs_lists import AMOUNTS, SHAPES
 from cosched.jobscript.settings import Settings
+from cosched.jobscript.sge_resources import sge_shape
+from cosched.jobscript.slurm_size import slurm_shape
+from cosched.payload import Dialect
 
 _MAX_DEVICE_KINDS = 64
+_MAX_EXCLUSIONS = 50_000
 _MAX_RANKS_PER_CORE = 64
 _PER_PROCESS = ("pmem", "pvmem")
+_SHAPES: dict[Dialect, Callable[[Settings, int], Shape]] = {"slurm": slurm_shape, "sge": sge_shape}
 
 
 class Size(Struct, frozen=True):
@@ -28,6 +35,8 @@ class Size(Struct, frozen=True):
     counts_stated: bool
     # As asked for. The request's own sum may be a little more, since each chunk is rounded up.
     memory_mib: int | None
+    # Where the job leaves it open, the numbers of nodes that would do. The request has the first.
+    node_choices: range = range(0)
 
 
 class _Total(Struct, frozen=True):
@@ -36,13 +45,16 @@ class _Total(Struct, frozen=True):
     origin: Origin
 
 
-def settle_size(settings: Settings) -> Size:
-    shape = pbs_chunks.read_shape(settings)
+def settle_size(settings: Settings, dialect: Dialect, nodes: int = 1) -> Size:
+    """`nodes` is one of an earlier result's `node_choices`."""
+    settings.exclusive |= any(entry.exclusive for entry in settings.implied)
+    shape = _shape(settings, dialect, nodes)
     arrangement = pbs_chunks.read_place(settings)
     cores = None if settings.rank_cores else _count(settings, shape, "ncpus", "cores")
     gpus = _count(settings, shape, "ngpus", "gpus") if settings.rank_gpu_milli is None else None
     memory = None if settings.rank_memory_mib else _memory(settings, shape)
     laid_out = bool(settings.ranks or settings.ranks_per_node or settings.nodes)
+    laid_out &= not shape.takes_layout
 
     groups = lay_out(settings, shape) if laid_out else shape.groups
     if cores:
@@ -59,6 +71,10 @@ def settle_size(settings: Settings) -> Size:
     if not laid_out:
         groups = _arranged(settings, groups, arrangement)
     groups = [_with_rank_amounts(settings, group) for group in groups]
+    if not any(group.gpus for group in groups):
+        refuses = gpus is not None or "gpus" in shape.stated or settings.rank_gpu_milli is not None
+        groups = groups if refuses else _with_implied_gpus(settings, shape, groups, laid_out)
+    groups = [_with_choices(settings, group) for group in groups]
     request = Request(groups=tuple(_on_host(settings, groups)), exclusive=settings.exclusive)
 
     _check(settings, shape, request)
@@ -66,11 +82,45 @@ def settle_size(settings: Settings) -> Size:
     counted = settings.resources.keys() & {*SHAPES, "ncpus", "mpiprocs", "ompthreads"}
     return Size(
         request,
-        counts_stated=bool(laid_out or settings.rank_cores or counted),
+        counts_stated=bool(laid_out or settings.rank_cores or counted or shape.counted),
         memory_mib=(
             memory.amount if memory and memory.name not in _PER_PROCESS else request.memory_mib
         ),
+        node_choices=range(0) if laid_out or len(shape.node_choices) < 2 else shape.node_choices,
     )
+
+
+def _shape(settings: Settings, dialect: Dialect, nodes: int) -> Shape:
+    given = [said for name, said in settings.resources.items() if name in SHAPES + AMOUNTS]
+    if dialect in _SHAPES and settings.resources.keys().isdisjoint(SHAPES):
+        return _SHAPES[dialect](settings, nodes)
+    if settings.amounts and dialect in _SHAPES:
+        first = next(iter(settings.amounts.values()))
+        settings.warn(first.origin, "all of the script's size gives way to the command line's -l")
+    elif settings.amounts and given:
+        raise given[0].origin.error(
+            "the script gives its size with -l, so sbatch's options cannot change it; edit the "
+            "line, or use qsub -l"
+        )
+    elif settings.amounts:
+        return slurm_shape(settings, nodes)
+    return pbs_chunks.read_shape(settings)
+
+
+def _with_implied_gpus(
+    settings: Settings, shape: Shape, groups: list[Group], laid_out: bool
+) -> list[Group]:
+    """For a job that says nothing of GPUs, but gives --gpu-mem or a name that the site maps."""
+    if settings.gpu_memory_mib:
+        # The least share, which the daemon raises to hold the memory.
+        return [replace(g, gpus=g.ranks if laid_out else 1, gpu_milli=1) for g in groups]
+    if not (gpus := mapping.implied_gpus(settings)):
+        return groups
+    first, *others = groups
+    if first.own_node or first.count == 1 or (shape.name == "select" and not laid_out):
+        return [replace(group, gpus=gpus) for group in groups]
+    # Free ranks have no nodes to count by, so the job gets them once.
+    return [replace(first, count=1, gpus=gpus), replace(first, count=first.count - 1), *others]
 
 
 def _count(settings: Settings, shape: Shape, name: str, field: str) -> _Total | None:
@@ -150,10 +200,20 @@ def _with_rank_amounts(settings: Settings, group: Group) -> Group:
     if settings.rank_gpu_milli is not None:
         whole, share = divmod(settings.rank_gpu_milli, WHOLE_GPU)
         group = replace(group, gpus=ranks * (1 if share else whole), gpu_milli=share or WHOLE_GPU)
+    return group
+
+
+def _with_choices(settings: Settings, group: Group) -> Group:
+    """Which GPUs, devices and nodes will do."""
+    devices = settings.node_devices | {k: group.ranks * n for k, n in settings.rank_devices.items()}
+    model = settings.gpu_model or group.gpu_model or mapping.implied_model(settings)
+    gpu_memory_mib = settings.gpu_memory_mib or mapping.implied_gpu_memory_mib(settings)
     return replace(
         group,
-        gpu_model=settings.gpu_model if group.gpus else None,
-        devices=tuple(sorted((kind, ranks * n) for kind, n in settings.rank_devices.items())),
+        gpu_model=model if group.gpus else None,
+        gpu_memory_mib=gpu_memory_mib if group.gpus else None,
+        devices=tuple(sorted(devices.items())),
+        excluded_hosts=settings.excluded_hosts,
     )
 
 
@@ -164,7 +224,7 @@ def _arranged(settings: Settings, groups: list[Group], arrangement: str) -> list
     if arrangement == "scatter":
         return [replace(group, own_node=True) for group in groups]
     origin = settings.resources["place"].origin
-    if groups[0].own_node:
+    if groups[0].own_node and "nodes" in settings.resources:
         if settings.resources["nodes"].origin.beats(origin):
             return groups
         raise origin.error(f"place=pack means one node, but nodes= asks for {chunks}; keep one")
@@ -185,9 +245,17 @@ def _on_host(settings: Settings, groups: list[Group]) -> list[Group]:
 def _check(settings: Settings, shape: Shape, request: Request) -> None:
     if settings.gpu_model and not request.gpus:
         raise BadInputError("--gpu-model is given, but the job asks for no GPU; add --gpus 1")
-    if len(settings.rank_devices) > _MAX_DEVICE_KINDS:
+    if settings.gpu_memory_mib and not request.gpus:
+        raise BadInputError("--gpu-mem is given, but the job asks for 0 GPUs; leave one out")
+    if len(request.groups) > MAX_GROUPS:
+        raise shape.origin.error(f"the job has over {MAX_GROUPS} unlike parts")
+    if len(request.groups) * len(settings.excluded_hosts) > _MAX_EXCLUSIONS:
+        raise BadInputError("--exclude: the list is too long for a job with so many unlike parts")
+    if len(settings.rank_devices | settings.node_devices) > _MAX_DEVICE_KINDS:
         raise BadInputError(f"--device: a job may name at most {_MAX_DEVICE_KINDS} kinds")
     for group in request.groups:
+        if group.host in group.excluded_hosts:
+            raise BadInputError(f"--exclude: the job also asks for the node {group.host!r}")
         amounts = [("chunks", group.count), ("ranks on one node", group.ranks)]
         amounts += [("cores on one node", group.cores), ("GPUs on one node", group.gpus)]
         amounts += [(f"{kind} devices on one node", number) for kind, number in group.devices]
@@ -198,7 +266,12 @@ def _check(settings: Settings, shape: Shape, request: Request) -> None:
             said = settings.resources.get("mpiprocs")
             raise (said or shape).origin.error(
                 f"{group.ranks:,} ranks on {plural(group.cores, 'core')} are over the limit of "
-                f"{_MAX_RANKS_PER_CORE} for each core; raise ncpus or lower mpiprocs"
+                f"{_MAX_RANKS_PER_CORE} for each core; "
+                + (
+                    "leave out --overcommit"
+                    if shape.takes_layout
+                    else "raise ncpus or lower mpiprocs"
+                )
             )
         if (group.memory_mib or 0) > MAX_MEMORY_MIB:
             raise shape.origin.error("the job asks for more memory than any machine has")

@@ -1,49 +1,59 @@
 """Puts a job together from its command line and its script."""
 
 import os
+import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from cosched.core.errors import BadInputError
-from cosched.core.spec import MAX_DEPENDENCIES, ArraySpec, JobSpec
+from cosched.core.request import Request
+from cosched.core.spec import MAX_DEPENDENCIES, ArraySpec, DependencyKind, JobSpec
 from cosched.core.units import format_duration
-from cosched.jobscript import values
-from cosched.jobscript.arguments import apply_directive, read_command_line
-from cosched.jobscript.directives import read_header
-from cosched.jobscript.environment import check_room, job_environment, pbs_variables
+from cosched.jobscript import arguments, mapping, slurm_arguments, values, variables
+from cosched.jobscript.arguments import Statement
+from cosched.jobscript.dialects import CUSTOMS
+from cosched.jobscript.environment import check_room, job_environment
+from cosched.jobscript.mail import settle_mail
 from cosched.jobscript.origin import COMMAND_LINE, shown, to_bytes, to_text
-from cosched.jobscript.paths import Submitter, output_paths, start_directory
+from cosched.jobscript.paths import Streams, Submitter, start_directory
 from cosched.jobscript.pbs_chunks import read_walltime_s
-from cosched.jobscript.script import check_length, clean_script, read_script
+from cosched.jobscript.program import Program, read_program, wrapped
 from cosched.jobscript.settings import Command, Settings
+from cosched.jobscript.site import SiteMap
 from cosched.jobscript.size import Size, settle_size
-from cosched.payload import Payload
+from cosched.jobscript.slurm_resources import read_lists
+from cosched.payload import Dialect, Payload
 
-# After the script's name, these are more likely misplaced than meant for the script.
-_OFTEN_MISPLACED = ("--dry-run", "--wait", "--ranks", "--cores", "--gpus", "--mem", "--time", "-l")
+_NO_MAP = SiteMap()
+_SLURM_COMMANDS = ("sbatch", "salloc", "srun")
 # With a bare number, these flags are more likely meant as sbatch reads them.
 _SLURM_HABITS = {
     "-N": "-N {0} names the job {0}; --nodes {0} asks for nodes",
     "-t": "-t {0} makes an array of one task; --time {0}m sets a walltime",
 }
+# The options that decide which script is read, and how.
+_EARLY = ("-C", "-I --interactive", "--wrap", "--ignore-pbs")
 
 
-class Submission(Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class Submission:
     spec: JobSpec
     payload: Payload
     size: Size
+    # Whose customs the job follows.
+    dialect: Dialect
+    # The request for one of `size.node_choices`.
+    on_nodes: Callable[[int], Request] = field(compare=False)
+    # Patterns for the names of the submitter's jobs that this one waits for.
+    after_names: Mapping[str, DependencyKind]
+    interactive: bool
     wait: bool
     dry_run: bool
     json: bool
-
-
-class _Program(Struct, frozen=True, kw_only=True):
-    name: str
-    argv: list[str]
-    script: bytes | None = None
-    has_directives: bool = False
+    parsable: bool
+    quiet: bool
 
 
 def parse_submission(
@@ -55,32 +65,35 @@ def parse_submission(
     home: bytes,
     umask: int,
     read_stdin: Callable[[], bytes],
+    user: bytes = b"",
+    site: SiteMap = _NO_MAP,
+    now: float | None = None,
 ) -> Submission:
-    """Raises `BadInputError`, or `HelpRequested`. `argv` starts after the command's name."""
-    statements, operands = read_command_line([_checked_word(word) for word in argv], command)
-    # A trial run reports mistakes before anything waits on standard input.
-    typed = Settings()
-    for statement in statements:
-        statement.apply(typed)
+    """`argv` starts after the command's name.
 
-    settings = Settings(directive_prefix=typed.directive_prefix)
-    program = _read_program(operands, settings, cwd, read_stdin)
-    for statement in statements:
-        statement.apply(settings)
-        habit = _SLURM_HABITS.get(statement.flag)
-        if habit and command == "submit" and statement.value.isdecimal():
-            settings.warn(COMMAND_LINE, habit.format(statement.value))
+    Raises `BadInputError`, `HelpRequested` or `VersionRequested`.
+    """
+    submitter = Submitter(cwd=cwd, home=home, user=user, environment=environment)
+    settings = Settings(site=site, now=time.time() if now is None else now, cwd=cwd)
+    words = [_checked_word(word) for word in argv]
+    program, dialect = _read(words, command, settings, submitter, read_stdin)
+    customs = CUSTOMS[dialect]
+    read_lists(settings)
+    mapping.map_queue(settings)
 
-    pbs = command == "qsub" or program.has_directives
-    size = settle_size(settings)
-    submitter = Submitter(cwd=cwd, home=home, environment=environment)
-    workdir = start_directory(settings, submitter, pbs=pbs)
-    name = settings.name or values.unicode(program.name)[: values.MAX_LABEL_CHARS] or "job"
-    stdout, stderr = output_paths(settings, submitter, name, pbs=pbs)
+    size = settle_size(settings, dialect)
+    workdir = start_directory(settings, submitter, dialect)
+    name = settings.name or values.unicode(program.name)[: values.MAX_LABEL_CHARS].strip() or "job"
+    streams = Streams(
+        settings=settings, submitter=submitter, dialect=dialect, name=name, workdir=workdir
+    )
+    stdout, stderr = streams.outputs()
+    stdin = streams.input()
     walltime_s = read_walltime_s(settings)
     _check_schedule(settings, walltime_s)
     array = _array(settings)
-    payload = _payload(settings, program, submitter, workdir, umask, pbs=pbs)
+    payload = _payload(settings, program, submitter, dialect, workdir, umask, size)
+    batch = command not in ("salloc", "srun") and not settings.interactive
     spec = JobSpec(
         name=name,
         request=size.request,
@@ -88,42 +101,66 @@ def parse_submission(
         warning_signal=settings.warning_signal,
         priority=settings.priority,
         array=array,
+        numbered_tasks=bool(array) and dialect == "slurm",
         dependencies=tuple(settings.dependencies),
+        singleton=settings.singleton,
+        begin_at=settings.begin_at,
         hold=settings.hold,
-        requeue=settings.requeue,
+        requeue=batch and (customs.requeues if settings.requeue is None else settings.requeue),
         filler=settings.filler,
+        no_fillers=settings.no_fillers,
+        lend_gpus=settings.lend_gpus,
         no_freeze=settings.no_freeze,
         preemptible=settings.preemptible,
         queue=settings.queue,
         account=settings.account or settings.project,
+        comment=settings.comment,
+        mail=settle_mail(settings, default={customs.mail}),
         workdir=workdir,
         stdout=stdout,
         stderr=stderr,
+        stdin=stdin,
+        append=customs.appends if settings.append is None else settings.append,
         warnings=settings.kept_warnings(),
     )
+    if array and not batch:
+        raise BadInputError("an interactive job cannot be an array; submit it as a batch job")
     return Submission(
         spec=spec,
         payload=payload,
         size=size,
+        dialect=dialect,
+        on_nodes=lambda nodes: settle_size(settings, dialect, nodes).request,
+        after_names=settings.after_names,
+        interactive=settings.interactive,
         wait=settings.wait,
         dry_run=settings.dry_run,
         json=settings.json,
+        parsable=settings.parsable,
+        quiet=settings.quiet,
     )
 
 
 def dry_run_fields(submission: Submission) -> dict[str, object]:
     """Totals for one job, or one task. None is neither stated nor implied, or up to placement."""
-    spec, request = submission.spec, submission.spec.request
-    counted = submission.size.counts_stated
+    spec, request, size = submission.spec, submission.spec.request, submission.size
+    counted = size.counts_stated
+    wider = submission.on_nodes(size.node_choices[1]) if size.node_choices else request
+    # The daemon works out the share that holds an amount of a GPU's memory.
+    open_share = any(group.gpu_memory_mib and group.gpu_milli == 1 for group in request.groups)
     return {
         "name": spec.name,
-        "nodes": request.nodes if counted else None,
+        "dialect": submission.dialect,
+        "nodes": request.nodes if counted and not size.node_choices else None,
         "ranks": request.ranks if counted else None,
         "cores": request.cores if counted else None,
-        "gpus": request.gpus,
-        "memory_mib": submission.size.memory_mib,
+        "gpus": 0 if open_share else request.gpus,
+        "gpu_memory_mib": max(group.gpu_memory_mib or 0 for group in request.groups) or None,
+        "memory_mib": size.memory_mib if wider.memory_mib == request.memory_mib else None,
         "walltime_s": spec.walltime_s,
         "array_size": spec.array.indices().bit_count() if spec.array else None,
+        "queue": spec.queue,
+        "exclusive": request.exclusive,
         "warnings": list(spec.warnings),
     }
 
@@ -138,34 +175,69 @@ def _checked_word(word: str) -> str:
     raise BadInputError(f"the argument {shown(word)} holds a character that no program can take")
 
 
-def _read_program(
-    operands: list[str], settings: Settings, cwd: bytes, read_stdin: Callable[[], bytes]
-) -> _Program:
-    """Also applies the script's directives."""
-    source, *arguments = operands or ["-"]
-    if source == "--":
-        if not arguments or not arguments[0]:
-            raise BadInputError("no command follows --; write, for example, -- python train.py")
-        return _Program(name=os.path.basename(arguments[0]), argv=arguments)
-    if not source:
-        raise BadInputError("the script's name is empty; give a script, or a command after --")
-    if source == "-":
-        file, name, data = "standard input", "STDIN", read_stdin()
+def _read(
+    words: list[str],
+    command: Command,
+    settings: Settings,
+    submitter: Submitter,
+    read_stdin: Callable[[], bytes],
+) -> tuple[Program, Dialect]:
+    """Apply the script's directives, and then the command line."""
+    statements, operands, own = _split(words, command, submitter.environment)
+    untouched = Settings(site=settings.site, now=settings.now, cwd=settings.cwd)
+    for statement in statements:
+        if statement.option and statement.option.flags in _EARLY:
+            statement.apply(settings)
+    if not operands and (settings.interactive or command == "salloc"):
+        operands = ["--", to_text(submitter.environment.get(b"SHELL") or b"/bin/sh")]
+
+    def try_then_read() -> bytes:
+        # A trial run reports mistakes before anything waits on standard input.
+        _apply(statements, untouched, sge=own == "sge")
+        return read_stdin()
+
+    if settings.wrap is not None:
+        program = wrapped(settings.wrap, operands)
     else:
-        file, name, data = source, os.path.basename(source), read_script(to_bytes(source), cwd)
-    header = read_header(clean_script(data, file), file, settings)
-    check_length(len(header.script), file)
-    for directive in header.directives:
-        apply_directive(settings, directive.words, directive.origin, exact=directive.continued)
-    settings.wants_pbs_variables |= header.has_late_directives
-    if misplaced := [word for word in arguments if word.partition("=")[0] in _OFTEN_MISPLACED]:
-        settings.warn(
-            COMMAND_LINE,
-            f"{shown(misplaced[0])} goes to the script; the job's options go before its name",
+        program = read_program(operands, settings, own, try_then_read)
+    dialect = program.dialect or own or "native"
+    if own == "sge" and dialect != "sge":
+        flag = next(statement.flag for statement in statements if arguments.is_sge([statement]))
+        raise BadInputError(
+            f"{flag} is given as Grid Engine has it, but the script has "
+            f"{CUSTOMS[dialect].prefix} directives; use that scheduler's options"
         )
-    return _Program(
-        name=name, argv=arguments, script=header.script, has_directives=bool(header.directives)
-    )
+    _apply(statements, settings, sge=dialect == "sge" and own != "slurm")
+    for statement in statements:
+        habit = _SLURM_HABITS.get(statement.flag)
+        if habit and command == "submit" and statement.value.isdecimal():
+            settings.warn(COMMAND_LINE, habit.format(statement.value))
+    return program, dialect
+
+
+def _split(
+    words: list[str], command: Command, environment: Mapping[bytes, bytes]
+) -> tuple[list[Statement], list[str], Dialect | None]:
+    """The options, the rest, and the dialect of the options, if that is another scheduler's."""
+    if command in _SLURM_COMMANDS:
+        statements, operands = slurm_arguments.read_command_line(words)
+        # sbatch has no commands, so there `--` only ends the options.
+        if command == "sbatch" and operands[:1] == ["--"]:
+            del operands[0]
+        return slurm_arguments.read_variables(environment, command) + statements, operands, "slurm"
+    statements, operands = arguments.read_command_line(words, command)
+    if arguments.names_binary(statements) and operands and operands[0] != "--":
+        # Grid Engine joins the words, and hands them to a shell.
+        operands = ["--", "/bin/sh", "-c", " ".join(operands)]
+        name = os.path.basename(operands[-1].partition(" ")[0]) or "job"
+        statements.insert(0, *arguments.read_command_line([f"--name={name[:64]}"], command)[0])
+    sge = arguments.is_sge(statements)
+    return statements, operands, "sge" if sge else "pbs" if command == "qsub" else None
+
+
+def _apply(statements: list[Statement], settings: Settings, *, sge: bool) -> None:
+    for statement in statements:
+        (statement.as_sge() if sge else statement).apply(settings)
 
 
 def _check_schedule(settings: Settings, walltime_s: int | None) -> None:
@@ -174,11 +246,15 @@ def _check_schedule(settings: Settings, walltime_s: int | None) -> None:
             f"a job may depend on at most {MAX_DEPENDENCIES:,} others; make those an array"
         )
     warning = settings.warning_signal
-    if warning and walltime_s and warning.before_s >= walltime_s:
+    if not (warning and walltime_s and warning.before_s >= walltime_s):
+        return
+    if not settings.warning_may_shift:
         raise BadInputError(
             "--warn: the signal would come before the job starts; give less than its walltime, "
             f"{format_duration(walltime_s)}"
         )
+    settings.warning_signal = replace(warning, before_s=max(1, walltime_s // 2))
+    settings.warn(COMMAND_LINE, "--signal would come before the job starts, so it comes halfway")
 
 
 def _array(settings: Settings) -> ArraySpec | None:
@@ -189,21 +265,24 @@ def _array(settings: Settings) -> ArraySpec | None:
 
 def _payload(
     settings: Settings,
-    program: _Program,
+    program: Program,
     submitter: Submitter,
+    dialect: Dialect,
     workdir: bytes,
     umask: int,
-    *,
-    pbs: bool,
+    size: Size,
 ) -> Payload:
-    ambient = submitter.environment
+    whole = settings.export == "all" if settings.export else CUSTOMS[dialect].exports
+    if dialect == "native" and settings.wants_pbs_variables:
+        dialect = "pbs"
     added = {}
-    if with_pbs_variables := pbs or settings.wants_pbs_variables:
-        added = pbs_variables(
-            settings, ambient, cwd=submitter.cwd, home=submitter.home, workdir=workdir
-        )
-    whole = settings.export_all or not pbs
-    environment = job_environment(settings, ambient, whole=whole, added=added)
+    if dialect == "pbs":
+        added = variables.pbs_variables(settings, submitter, workdir)
+    elif dialect == "sge":
+        added = variables.sge_variables(settings, submitter, workdir)
+    elif dialect == "slurm":
+        added = variables.slurm_variables(settings, submitter, size.request.ranks)
+    environment = job_environment(settings, submitter.environment, whole=whole, added=added)
     argv = tuple(map(to_bytes, program.argv or settings.script_arguments))
     check_room(environment, argv)
     return Payload(
@@ -211,7 +290,7 @@ def _payload(
         argv=argv,
         environment=environment,
         umask=(umask if settings.umask is None else settings.umask) & 0o777,
-        dialect="pbs" if with_pbs_variables else "native",
+        dialect=dialect,
         shell=settings.shell,
-        login=not whole,
+        login=not whole and settings.login is not False,
     )

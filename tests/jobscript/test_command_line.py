@@ -111,8 +111,6 @@ def test_an_array_counts_each_index_once(line, size, throttle):
         ("--warn NOSUCH@1m", "USR1@5m"),
         ("--warn USR1@2h --time 1h", "walltime"),
         ("--name " + "x" * 256, "255"),
-        ("-I", "interactive"),
-        ("-a 2300", "--hold"),
         ("-W stageout=a@h:b", "not staged"),
         ("-W depends=afterok:1", "did you mean depend?"),
     ],
@@ -123,7 +121,7 @@ def test_a_mistake_is_refused_with_what_would_work(line, cause):
 
 @pytest.mark.parametrize(
     ("line", "warning"),
-    [("--filler", "ordinary"), ("-m abe", "no mail"), ("-Z", "-Z"), ("-W group_list=a", "group")],
+    [("-X", "X11"), ("-Z", "-Z"), ("-W group_list=a", "group")],
 )
 def test_what_is_not_done_is_named(line, warning):
     assert warning in warnings(line)

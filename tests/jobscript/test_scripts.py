@@ -108,9 +108,8 @@ def test_warnings_stay_within_the_specs_limit():
     assert (len(found), found[-1]) == (MAX_WARNINGS, "and 201 more warnings")
 
 
-@pytest.mark.parametrize("line", ["#SBATCH --gpus=2", "#$ -pe smp 4", "#BSUB -n 4"])
-def test_another_schedulers_script_is_not_run_at_the_wrong_size(line):
-    script = f"#!/bin/sh\n{line}\n./solver\n"
+def test_another_schedulers_script_is_not_run_at_the_wrong_size():
+    script = "#!/bin/sh\n#BSUB -n 4\n./solver\n"
     assert "line 2" in refusal("", script)
     assert totals("-C '' --cores 4", script)[2] == 4
     assert "ignored" in warnings("", "#PBS -l ncpus=4\n" + script)

@@ -1,0 +1,70 @@
+"""Applies the site's map to a job's queue and resources."""
+
+from collections.abc import Callable, Mapping
+
+from cosched.core.errors import BadInputError
+from cosched.jobscript import values
+from cosched.jobscript.origin import Origin
+from cosched.jobscript.settings import Settings
+from cosched.jobscript.site import Implied
+
+
+def map_queue(settings: Settings) -> None:
+    if settings.queue and (entry := settings.site.queue_named(settings.queue)):
+        settings.queue = entry.queue and str(entry.queue)
+        settings.implied.append(entry)
+
+
+def map_resource(
+    settings: Settings,
+    name: str,
+    value: str | None,
+    origin: Origin,
+    record: Callable[[str, str], object],
+    own_names: Mapping[str, str],
+) -> bool:
+    """False if the site says nothing of it.
+
+    An amount goes to `record`, under the dialect's own name for it from `own_names`.
+    """
+    entry = settings.site.resource_named(name, value)
+    if not entry:
+        return False
+    settings.implied.append(entry)
+    match entry.value_is:
+        case None:
+            pass
+        case "gpus" | "devices" if not value:
+            map_resource(settings, name, "1", origin, record, own_names)
+        case _ if not value:
+            raise BadInputError(f"{name} needs a value: this site reads it as {entry.value_is}")
+        case "gpu_model":
+            settings.implied.append(Implied(name=name, gpu_model=values.label(value)))
+        case "gpu_memory":
+            imply_gpu_memory(settings, value)
+        case "devices":
+            settings.node_devices.update([values.device(f"{name}={value}")])
+        case kind if kind in own_names:
+            record(own_names[kind], value)
+        case kind:
+            raise BadInputError(f"this site reads {name} as {kind}, which cannot be given here")
+    return True
+
+
+def imply_gpu_memory(settings: Settings, text: str) -> None:
+    """The least memory of each GPU. Unlike --gpu-mem, it asks for none itself."""
+    settings.least_gpu_memory_mib = values.memory_mib(text + "M" if text.isdigit() else text)
+
+
+def implied_gpus(settings: Settings) -> int:
+    return max((entry.gpus or 0 for entry in settings.implied), default=0)
+
+
+def implied_model(settings: Settings) -> str | None:
+    """A resource says more than a queue, which comes last."""
+    return next(filter(None, (entry.gpu_model for entry in settings.implied)), None)
+
+
+def implied_gpu_memory_mib(settings: Settings) -> int | None:
+    sizes = [int(entry.gpu_memory or 0) for entry in settings.implied]
+    return max([settings.least_gpu_memory_mib, *sizes]) or None

@@ -1,0 +1,73 @@
+"""The variables of each dialect that are known at submission. The agent adds the rest."""
+
+import os
+
+from cosched.jobscript.origin import to_bytes
+from cosched.jobscript.paths import Submitter
+from cosched.jobscript.settings import Settings
+
+_COPIES = (b"LANG", b"LOGNAME", b"MAIL", b"PATH", b"SHELL", b"TZ")
+# Slurm sets each only if the job gave the option.
+_SLURM_AMOUNTS = {
+    "cpus-per-task": "CPUS_PER_TASK",
+    "cpus-per-gpu": "CPUS_PER_GPU",
+    "ntasks-per-node": "NTASKS_PER_NODE",
+    "ntasks-per-gpu": "NTASKS_PER_GPU",
+    "gpus": "GPUS",
+    "gpus-per-node": "GPUS_PER_NODE",
+    "gpus-per-socket": "GPUS_PER_SOCKET",
+    "gpus-per-task": "GPUS_PER_TASK",
+    "mem": "MEM_PER_NODE",
+    "mem-per-cpu": "MEM_PER_CPU",
+    "mem-per-gpu": "MEM_PER_GPU",
+    "overcommit": "OVERCOMMIT",
+}
+_TASK_COUNTS = {"ntasks", "ntasks-per-node", "ntasks-per-gpu", "gpus-per-task"}
+
+
+def pbs_variables(settings: Settings, submitter: Submitter, workdir: bytes) -> dict[bytes, bytes]:
+    variables = _origin(submitter) | {b"SYSTEM": os.fsencode(os.uname().sysname)}
+    if settings.workdir_is_pbs:
+        variables[b"WORKDIR"] = variables[b"INITDIR"] = workdir
+    if settings.queue:
+        variables[b"QUEUE"] = settings.queue.encode()
+    return {b"PBS_O_" + name: value for name, value in variables.items()}
+
+
+def sge_variables(settings: Settings, submitter: Submitter, workdir: bytes) -> dict[bytes, bytes]:
+    variables = {b"SGE_O_" + name: value for name, value in _origin(submitter).items()}
+    variables[b"SGE_CWD_PATH"] = workdir
+    if (environment := settings.amounts.get("pe")) and environment.model:
+        variables[b"PE"] = environment.model.encode()
+    return variables
+
+
+def slurm_variables(settings: Settings, submitter: Submitter, ranks: int) -> dict[bytes, bytes]:
+    numbers = {name: amount.number for name, amount in settings.amounts.items()}
+    own = {"cpus-per-task": settings.rank_cores, "ntasks-per-node": settings.ranks_per_node}
+    numbers |= {name: number for name, number in own.items() if number}
+    texts = {
+        variable: str(numbers[name]) for name, variable in _SLURM_AMOUNTS.items() if name in numbers
+    }
+    if settings.ranks or numbers.keys() & _TASK_COUNTS:
+        texts["NTASKS"] = texts["NPROCS"] = str(ranks)
+    for name, variable in (("export", "EXPORT_ENV"), ("qos", "JOB_QOS")):
+        if name in settings.said:
+            texts[variable] = settings.said[name].text
+    if settings.dependencies:
+        # Cut short, since a variable has a limit and a job may wait for thousands.
+        listed = ",".join(f"{after.kind}:{after.on}" for after in settings.dependencies)
+        texts["JOB_DEPENDENCY"] = listed if len(listed) < 4096 else listed[:4096].rpartition(",")[0]
+    return {f"SLURM_{name}".encode(): to_bytes(text) for name, text in texts.items()} | {
+        b"SLURM_SUBMIT_DIR": submitter.cwd,
+        b"SLURM_SUBMIT_HOST": os.fsencode(os.uname().nodename),
+    }
+
+
+def _origin(submitter: Submitter) -> dict[bytes, bytes]:
+    ambient = submitter.environment
+    return {name: ambient[name] for name in _COPIES if name in ambient} | {
+        b"HOME": submitter.home,
+        b"HOST": os.fsencode(os.uname().nodename),
+        b"WORKDIR": submitter.cwd,
+    }
