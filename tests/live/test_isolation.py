@@ -132,9 +132,8 @@ def test_the_cgroup_v2_filter_denies_only_the_listed_devices():
     partition = Partition({"devices": (2, str(position.folder))}, f"cosched-test-{os.getpid()}")
     try:
         # /dev/zero, and a block device with /dev/urandom's numbers.
-        partition.create(
-            {"cpus": [], "memory_bytes": 0, "denied_devices": [("c", 1, 5), ("b", 1, 9)]}
-        )
+        denied = [("c", 1, 5), ("b", 1, 9)]
+        partition.create({"cpus": [], "denied_devices": denied, "filling": False})
         script = "for d in zero urandom null; do head -c1 /dev/$d >/dev/null && echo $d; done"
         result = subprocess.run(
             ["sh", "-c", script], preexec_fn=partition.enter, capture_output=True
