@@ -17,6 +17,8 @@ from cosched.core.queue import Head, Shape
 from cosched.core.room import Room
 from cosched.core.views import View, Views
 
+_FOREVER_S = 1e12
+
 
 @dataclass(slots=True)
 class Reservation:
@@ -36,6 +38,11 @@ class Reservation:
     def outlasted_by(self, tenant: Tenant) -> None:
         if spare := self.spare.get(tenant.share.node):
             tenant.count_in(spare, 1)
+
+
+def longest_window_s(outlasted: Sequence[Reservation], now: float) -> int:
+    """The longest walltime that ends before one of these."""
+    return math.floor(max((min(r.at - now, _FOREVER_S) for r in outlasted), default=0))
 
 
 def narrow(room: Room, reservations: Sequence[Reservation]) -> Room:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from cosched.core import clashes, lending, lifecycle, seats
 from cosched.core.attempt import Share
-from cosched.core.backfill import Reservation, narrow
+from cosched.core.backfill import Reservation, longest_window_s, narrow
 from cosched.core.cluster import Cluster
 from cosched.core.job import Job
 from cosched.core.node import Node, Tenant
@@ -105,26 +105,35 @@ def share_for(
 
 
 def _start_one(cluster: Cluster, work: Pass, node: Node, now: float) -> bool:
+    """As in backfill, a job that outlasts a reservation leaves room for its shape's shorter ones."""
     queue, room = cluster.queue, len(seats.cores(node))
+    if any(head and head.preempted for head in queue.heads) and _is_being_cleared(node):
+        return False
     shapes = [shape for shape in queue.fillers if shape.cores <= room]
-    tops = [(*best, shape) for shape in shapes if (best := queue.best(shape, work.standing))]
-    for _, job, shape in sorted(tops, key=lambda top: top[0]):
+    tops = {shape: best for shape in shapes if (best := queue.best(shape, work.standing))}
+    while tops:
+        shape = min(tops, key=lambda shape: tops[shape][0])
+        _, job = tops.pop(shape)
         if isinstance(share_for(cluster, work.views, node, job, []), str):
             continue
         head = queue.heads[shape.goes_first]
         outlasted = work.to_respect(job, senior=head is not None and head.job is job)
-        if any(h and h.preempted for h in queue.heads) and _is_being_cleared(node):
-            return False
         if isinstance(share := share_for(cluster, work.views, node, job, outlasted), Share):
-            task_id = job.next_to_start()
-            assert task_id is not None
-            task = lifecycle.start(cluster, job, task_id, (share,), now)
-            cluster.note(task, f"It started as a filler on {_whose(node, share)}.", now)
-            _tell_hosts(cluster, node, task.id, share, now)
+            _start(cluster, node, job, share, now)
             queue.tidy(shape, job)
             queue.offer(job)
             return True
+        if best := queue.best(shape, work.standing, longest_window_s(outlasted, now)):
+            tops[shape] = best
     return False
+
+
+def _start(cluster: Cluster, node: Node, job: Job, share: Share, now: float) -> None:
+    task_id = job.next_to_start()
+    assert task_id is not None
+    task = lifecycle.start(cluster, job, task_id, (share,), now)
+    cluster.note(task, f"It started as a filler on {_whose(node, share)}.", now)
+    _tell_hosts(cluster, node, task_id, share, now)
 
 
 def _is_being_cleared(node: Node) -> bool:

@@ -18,7 +18,8 @@ def harm_found(cluster: Cluster, node: Node, harm: Harm, now: float) -> None:
     if not (owner and neighbour and owner.held_cores and _must_yield(neighbour, owner)):
         return
     task = neighbour.task
-    if neighbour.frozen or task.verdict is not None or harm.assignment != 2 * task.revision:
+    current = harm.assignment == neighbour.confirmed == 2 * task.revision
+    if neighbour.frozen or task.verdict is not None or not current:
         return
     clash = Clash(owner.job.kind, neighbour.job.kind, harm.slowdown, now)
     if cores := _far_cores(node, owner, neighbour):

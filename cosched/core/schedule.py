@@ -22,7 +22,6 @@ STARTS_PER_PASS = 1000
 PATIENCE_S = 3600
 _REPLAN_S = 300
 _SLACK = 1 / 8
-_FOREVER_S = 1e12
 
 
 def schedule(cluster: Cluster, now: float) -> None:
@@ -160,8 +159,7 @@ class _Pass:
                 tops.clear()
             else:
                 outlasted = self._outlasted(job, self._to_respect(first, None))
-                windows_s = [min(r.at - self._now, _FOREVER_S) for r in outlasted]
-                longest_s[shape] = math.floor(max(windows_s, default=0))
+                longest_s[shape] = backfill.longest_window_s(outlasted, self._now)
                 stale = [shape]
 
     def _try(self, job: Job, shape: Shape, head: Head | None, *, reserve: bool = True) -> bool:

@@ -44,7 +44,9 @@ def gpus(policy: Policy, node: Node, free: Room, group: Group) -> dict[str, int]
     pieces, taken = group.count * group.gpus, {}
     filled = {uuid for filler in node.fillers() for uuid in filler.share.gpu_milli}
     lent = free.copy()
-    lent.gpu_milli = free.gpu_milli | {
+    # The free part of a device is no seat: the filler would compete with the other parts' jobs.
+    lent.gpu_milli = {uuid: m for uuid, m in free.gpu_milli.items() if not holders(node, uuid)}
+    lent.gpu_milli |= {
         gpu.uuid: milli
         for gpu in free.hardware.gpus
         if (milli := _lent_milli(policy, node, gpu, group))

@@ -15,7 +15,7 @@ from cosched.core.request import Group, Request
 from cosched.core.spec import JobId
 from cosched.core.submit import is_feasible
 from cosched_daemon.node_views import cluster_view
-from support.model import ADA, ADMIN, BOB, array
+from support.model import ADA, ADMIN, BOB, array, some_findings
 
 
 def some_hardware(rng):
@@ -25,6 +25,7 @@ def some_hardware(rng):
         Gpu(
             uuid=f"gpu{i}",
             model=rng.choice("AAB"),
+            memory_mib=rng.choice([16_384, 40_960]),
             near_cores=tuple(c.id for c in cores if domains == 2 and c.numa == i % 2),
         )
         for i in range(rng.choice([0, 1, 2, 4]))
@@ -41,6 +42,8 @@ def some_group(rng):
         gpus=gpus,
         gpu_milli=rng.choice([1000, 1000, 500, 600]) if gpus else 1000,
         gpu_model=rng.choice([None, None, "A", "A|B"]) if gpus else None,
+        gpu_memory_mib=rng.choice([None, None, None, 10_240, 20_480]) if gpus else None,
+        excluded_hosts=frozenset(["a"] * (rng.random() < 0.05)),
         memory_mib=rng.choice([1, 1, 4, 12]),
         devices=(("fpga", 1),) * (rng.random() < 0.05),
         own_node=rng.random() < 0.2,
@@ -52,6 +55,10 @@ def submit(model, rng):
     model.submit(
         Request(groups=groups, exclusive=rng.random() < 0.05),
         rng.choice([ADA, BOB]),
+        name=rng.choice("xyz"),
+        filler=rng.random() < 0.4,
+        no_fillers=rng.random() < 0.2,
+        lend_gpus=rng.random() < 0.5,
         walltime_s=rng.choice([None, 60, 600, 20_000]),
         priority=rng.choice([0, 0, -1, -2]),
         no_freeze=rng.random() < 0.25,
@@ -85,6 +92,11 @@ def change_a_node(model, rng):
         maintain(model.cluster, rng.choice(["drain", "resume"]), [name], "", ADMIN, model.now)
 
 
+def measure(model, rng):
+    name = rng.choice(list(model.cluster.nodes))
+    model.measure(name, **some_findings(model.cluster.nodes[name], rng))
+
+
 def explain(model, rng):
     explainer = Explainer(model.cluster, model.now)
     cluster_view(model.cluster, {})
@@ -93,6 +105,8 @@ def explain(model, rng):
             assert all([*explainer.waiting(job, JobId(job.number)), *explainer.about_start(job)])
     for tenant in model.cluster.frozen:
         assert all(explainer.about_frozen(tenant.task))
+    for task in running(model):
+        assert all([*explainer.about_running(task), explainer.running(task) + "."])
 
 
 def wait(model, rng):
@@ -117,13 +131,15 @@ def test_the_core_holds_under_arbitrary_events(model, seed):
     model.use(queues={"small": QueueRules(max_cores=12, max_gpus=2)})
     for name in "abc"[: rng.randint(1, 3)]:
         model.connect(name, some_hardware(rng))
-    events = [submit, finish, control, change_a_node, explain, wait]
-    for event in rng.choices(events, [10, 4, 1, 1, 1, 2], k=100):
+    events = [submit, finish, control, change_a_node, explain, wait, measure]
+    for event in rng.choices(events, [10, 4, 1, 1, 1, 2, 5], k=120):
         with suppress(CoschedError):
             event(model, rng)
         come_to_rest(model)
         assert all(task.shares[0].cores for task in running(model))
     maintain(model.cluster, "resume", list(model.cluster.nodes), "", ADMIN, model.now)
+    for name in model.cluster.nodes:
+        model.measure(name)
     come_to_rest(model)
     while tasks := running(model):
         assert any(task.frozen_at is None for task in tasks), "only frozen jobs are left"

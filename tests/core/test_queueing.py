@@ -2,6 +2,7 @@ import pytest
 
 from cosched.core.errors import BadInputError, CoschedError, DeniedError
 from cosched.core.explain import Explainer
+from cosched.core.job import State
 from cosched.core.maintenance import maintain
 from cosched.core.spec import ArraySpec, JobId
 from support.model import ADMIN, BOB, after, array, hardware, request
@@ -206,3 +207,13 @@ def test_a_drained_node_starts_nothing_until_it_is_resumed(model):
     maintain(model.cluster, "resume", ["n"], "", ADMIN, 0)
     model.settle()
     assert model.state(job) == "running"
+
+
+def test_a_job_does_not_begin_before_its_time_even_after_a_restart(model):
+    job = model.submit(begin_at=model.now + 100)
+    model.restart()
+    model.connect("n")
+    model.wait(90)
+    assert model.state(job) is State.PENDING
+    model.wait(10)
+    assert model.state(job) is State.RUNNING

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from contextlib import suppress
+from itertools import product
 
 import pytest
 
@@ -12,7 +13,7 @@ from cosched.core.effects import Assign, Launch, Stop
 from cosched.core.errors import CoschedError
 from cosched.core.hardware import Core, Gpu, Hardware
 from cosched_agent.ledger import Ledger, Terminate
-from support.model import after, array, request
+from support.model import after, array, request, some_findings
 
 KINDS = ["after", "afterok", "afterany", "afternotok", "aftercorr"]
 
@@ -26,13 +27,16 @@ class World:
         # What really runs: for each (node, attempt), its cores and whether it is the head.
         self.processes = {}
         self.assigned = Counter()
+        self.launches = {}
+        self.filling = {}
         self.told_to_stop = set()
         self.starts = Counter()
         self.jobs = []
         for name in self.ledgers:
             cores = tuple(Core(cpu, cpu, cpu // 2) for cpu in range(4))
             gpus = tuple(
-                Gpu(uuid=f"g{i}", model="A", near_cores=(2 * i, 2 * i + 1)) for i in (0, 1)
+                Gpu(uuid=f"g{i}", model="A", memory_mib=40_960, near_cores=(2 * i, 2 * i + 1))
+                for i in (0, 1)
             )
             model.connect(name, Hardware(cores=cores, memory_mib=8192, gpus=gpus))
 
@@ -43,7 +47,8 @@ class World:
             cores=rng.choice([1, 1, 2, 2, 4]),
             gpus=rng.randint(0, 1),
         )
-        fields = {flag: rng.random() < 0.3 for flag in ("requeue", "no_freeze", "preemptible")}
+        flags = ("requeue", "no_freeze", "preemptible", "filler", "no_fillers", "lend_gpus")
+        fields = {flag: rng.random() < 0.3 for flag in flags} | {"name": rng.choice("xyz")}
         fields |= {"walltime_s": rng.choice([None, 50, 500]), "priority": rng.choice([0, 0, -1])}
         if rng.random() < 0.3:
             fields["array"] = array(1, 4, rng.choice([None, 2]))
@@ -62,6 +67,11 @@ class World:
     def report(self):
         name = self.rng.choice(list(self.ledgers))
         self.in_flight.append((name, self.ledgers[name].inventory(0)))
+
+    def measure(self):
+        name = self.rng.choice(list(self.ledgers))
+        if (node := self.model.cluster.nodes[name]).connected:
+            self.model.measure(name, **some_findings(node, self.rng))
 
     def end_a_process(self):
         able = [
@@ -115,18 +125,28 @@ class World:
         for _, other in self.processes:
             assert other.task != launch.attempt.task or other == launch.attempt, "attempts overlap"
         self.starts[node, launch.attempt] += 1
+        self.launches[node, launch.attempt] = launch.job.spec, share
+        self.filling[node, launch.attempt] = share.filling
         self._run(node, launch.attempt, share.cores, share is launch.shares[0])
 
     def _assign(self, node, order):
         key = node, order.attempt
         if key in self.processes and order.number > self.assigned[key]:
             self.assigned[key] = order.number
+            self.filling[key] = order.filling if order.cores else self.filling[key]
             self._run(node, order.attempt, order.cores or (), True)
 
     def _run(self, node, attempt, cores, head):
         self.processes[node, attempt] = cores, head
-        in_use = [c for (name, _), (own, _) in self.processes.items() if name == node for c in own]
+        here = {key: set(own) for key, (own, _) in self.processes.items() if key[0] == node}
+        owners = [key for key in here if not self.filling[key]]
+        in_use = [core for key in owners for core in here[key]]
         assert len(in_use) == len(set(in_use)), "a core is in use twice"
+        for owner, filler in product(owners, here.keys() - owners):
+            (spec, share), (_, filled) = self.launches[owner], self.launches[filler]
+            assert not (spec.no_fillers and here[owner] & here[filler]), "it opted out"
+            lent = spec.lend_gpus and not spec.no_fillers
+            assert lent or not share.gpu_milli.keys() & filled.gpu_milli.keys(), "it lent no GPU"
         self.ledgers[node].phase_reached(attempt, "running", self.assigned[node, attempt])
         self.in_flight.append((node, self.ledgers[node].inventory(0)))
 
@@ -136,11 +156,16 @@ def test_every_job_ends_and_no_attempt_starts_twice(model, seed):
     model.use(max_frozen_s=40)
     world = World(model, seed)
     steps = [world.submit, world.meddle, world.report, world.end_a_process, world.deliver]
-    for step in world.rng.choices([*steps, model.restart], [4, 3, 12, 8, 60, 1], k=900):
+    for step in world.rng.choices(
+        [*steps, world.measure, model.restart], [5, 3, 12, 6, 60, 5, 1], k=900
+    ):
         step()
     for _ in range(5000):
         if not model.cluster.jobs:
             break
+        for name, node in model.cluster.nodes.items():
+            if node.connected and node.withheld:
+                model.measure(name)
         for number in list(model.cluster.jobs):
             if model.job(number).record.held_by or model.job(number).held:
                 model.control("release", number)

@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 
-from cosched.core import reconcile
+from cosched.core import findings, reconcile
 from cosched.core.attempt import Ending, Inventory
 from cosched.core.control import control
 from cosched.core.effects import Assign, Launch
@@ -13,6 +13,7 @@ from cosched.core.policy import Policy
 from cosched.core.request import Group, Request
 from cosched.core.restore import restore
 from cosched.core.schedule import schedule
+from cosched.core.slack import Harm, IdleGpu, Slack
 from cosched.core.spec import ArraySpec, Dependency, JobId, JobSpec
 from cosched.core.submit import submit
 from cosched_daemon.store import NewJob, Store
@@ -22,11 +23,13 @@ BOB = Caller(User(1001, "bob"))
 ADMIN = Caller(User(0, "root"), admin=True)
 
 
-def hardware(cores=4, gpus=0, memory_mib=8192, model="A100", **more):
+def hardware(cores=4, gpus=0, memory_mib=8192, model="A100", gpu_memory_mib=40_960, **more):
     return Hardware(
         cores=tuple(Core(i, i) for i in range(cores)),
         memory_mib=memory_mib,
-        gpus=tuple(Gpu(uuid=f"gpu{i}", model=model) for i in range(gpus)),
+        gpus=tuple(
+            Gpu(uuid=f"gpu{i}", model=model, memory_mib=gpu_memory_mib) for i in range(gpus)
+        ),
         **more,
     )
 
@@ -41,6 +44,30 @@ def array(first, last, throttle=None):
 
 def after(kind, job, task=None):
     return (Dependency(kind, JobId(job, task)),)
+
+
+def some_findings(node, rng):
+    """Whatever an agent might say of a node, true or not."""
+    tenants = list(node.tenants.values())
+    idle = [t for t in tenants if rng.random() < 0.7]
+    gpus = {}
+    for gpu in node.record.hardware.gpus:
+        on_it = [t for t in tenants if gpu.uuid in t.share.gpu_milli and not t.share.filling]
+        if on_it and rng.random() < 0.7:
+            gpus[gpu.uuid] = IdleGpu(tuple(t.task.attempt for t in on_it), 60, 30_000)
+    harms = ()
+    if len(tenants) > 1 and rng.random() < 0.3:
+        owner, neighbour = (t.task for t in rng.sample(tenants, 2))
+        harms = (Harm(owner.attempt, neighbour.attempt, 2 * neighbour.revision, 0.2),)
+    return {
+        "idle_cores": tuple((t.task.attempt, t.share.cores[rng.randint(0, 1) :]) for t in idle),
+        "starved": tuple((t.task.attempt, 2 * t.task.revision) for t in idle[:1]),
+        "idle_gpus": gpus,
+        "foreign_gpu_mib": {
+            g.uuid: 12_000 for g in node.record.hardware.gpus if rng.random() < 0.1
+        },
+        "harms": harms,
+    }
 
 
 class Model:
@@ -106,8 +133,14 @@ class Model:
         reconcile.node_reported(self.cluster, node, Inventory(**inventory), gpu_faults or {}, 0)
         return self.settle()
 
-    def submit(self, asks=None, caller=ADA, **fields):
-        spec = JobSpec(name="job", request=asks or request(), **fields)
+    def measure(self, name, **found):
+        """An agent's findings, from a node that takes fillers."""
+        slack = Slack(**{"takes_fillers": True} | found)
+        findings.slack_reported(self.cluster, self.cluster.nodes[name], slack, self.now)
+        return self.settle()
+
+    def submit(self, asks=None, caller=ADA, name="job", **fields):
+        spec = JobSpec(name=name, request=asks or request(), **fields)
         parents = {d.on.job: job for d in spec.dependencies if (job := self.job(d.on.job))}
         number = submit(self.cluster, spec, caller, parents, self.now).number
         self._new_jobs[0, str(number)] = NewJob(number, b"")
@@ -165,15 +198,25 @@ class Model:
         for name, node in cluster.nodes.items():
             tenants = node.tenants.values()
             assert {attempt: t.share for attempt, t in node.tenants.items()} == expected[name]
-            cores = [core for t in tenants if not t.frozen for core in t.share.cores]
-            assert len(cores) == len(set(cores))
+            owners = [t for t in tenants if not t.share.filling]
+            fillers = [t for t in tenants if t.share.filling and t.task.verdict is None]
+            for group in (owners, fillers):
+                cores = [core for t in group if not t.frozen for core in t.share.cores]
+                assert len(cores) == len(set(cores))
+            for owner in (t for t in owners if not t.frozen):
+                spec = owner.job.spec
+                for filler in fillers:
+                    shared = not filler.frozen and set(filler.share.cores) & set(owner.share.cores)
+                    assert not (shared and (spec.no_fillers or spec.request.exclusive))
+                    lent = spec.lend_gpus or self.policy.lend_idle_gpus
+                    assert lent or not filler.share.gpu_milli.keys() & owner.share.gpu_milli.keys()
             assert sum(t.share.memory_mib for t in tenants) <= node.record.hardware.memory_mib
-            gpu_milli = sum((Counter(t.share.gpu_milli) for t in tenants), Counter())
+            gpu_milli = sum((Counter(t.share.gpu_milli) for t in owners), Counter())
             assert max(gpu_milli.values(), default=0) <= 1000
             for tenant in (t for t in tenants if t.frozen):
                 assert len(tenant.task.shares) == 1
                 assert not tenant.job.spec.no_freeze
-                assert not tenant.job.spec.request.gpus
+                assert tenant.share.filling or not tenant.job.spec.request.gpus
             counted = copy.copy(node)
             counted.recount()
             assert (node.room, node.free_cores) == (counted.room, counted.free_cores)

@@ -1,0 +1,269 @@
+"""The agent's controllers, on readings that are made up second by second."""
+
+import random
+from collections import defaultdict
+
+import pytest
+from msgspec.structs import replace
+
+from cosched.core.attempt import AttemptId, Measured, Share
+from cosched.core.slack import Rules
+from cosched.core.spec import JobId
+from cosched.usage import GpuUsage
+from cosched_agent.readings import GpuReading, JobReading, Reading, Resident
+from cosched_agent.steward import End, Pause, Steward, Tell
+from support.model import hardware
+
+OWNER, OTHER = AttemptId(JobId(1), 1), AttemptId(JobId(2), 1)
+GPU = "gpu0"
+
+
+class Node:
+    def __init__(self, **rules):
+        self.steward = Steward(
+            "n", hardware(cores=8, gpus=1), takes_fillers=True, foreign_tolerance_mib=1024
+        )
+        self.steward.rules = Rules(**{"idle_window_s": 10, "gpu_idle_window_s": 10} | rules)
+        self.residents = {}
+        self.now = 0
+        self.actions = []
+        self.events = defaultdict(set)
+
+    def start(self, attempt, **fields):
+        self.residents[attempt] = Resident(**{"pid": 1, "uid": 1, "cores": (0,)} | fields)
+        self.steward.launched(attempt)
+
+    def reading(self, cores=0.0, core_use=None, gpu=None, jobs=None):
+        jobs = dict.fromkeys(self.residents, JobReading(cores=cores)) | (jobs or {})
+        gpus = {GPU: gpu} if gpu else {}
+        return Reading(self.now, self.now, dict(self.residents), jobs, core_use or {}, gpus)
+
+    def run(self, seconds=1, **measured):
+        for _ in range(seconds):
+            self.now += 1
+            self.actions += self.steward.step(self.reading(**measured))
+            self.found = self.steward.report()
+            for attempt, _, sentence in self.found.events:
+                self.events[attempt].add(sentence)
+        return self.found
+
+    def idle_cores(self, seconds=1, **measured):
+        return dict(self.run(seconds, **measured).idle_cores).get(OWNER, ())
+
+    def ends(self):
+        return [(a.attempt, a.cause) for a in self.actions if isinstance(a, End)]
+
+
+def gpu(percent=None, memory=None, *, device=None, used_mib=None):
+    """By holder. With no `percent`, the driver knows only the device's."""
+    memory = {OWNER: 500} if memory is None else memory
+    usage = GpuUsage(
+        utilisation_percent=sum(percent.values()) if percent is not None and device is None else device,
+        memory_mib=sum(memory.values()) if used_mib is None else used_mib,
+    )
+    return GpuReading(usage, memory, percent)
+
+
+@pytest.fixture
+def node():
+    return Node()
+
+
+@pytest.mark.parametrize(("used", "idle"), [(0, 4), (0.2, 4), (0.6, 3), (1.1, 3), (3.2, 1), (3.9, 0)])
+def test_cores_are_idle_only_after_a_whole_window(node, used, idle):
+    node.start(OWNER, cores=(0, 1, 2, 3))
+    assert not node.idle_cores(10, cores=used)
+    assert len(node.idle_cores(cores=used)) == idle
+
+
+def test_the_core_of_a_pinned_thread_is_not_offered(node):
+    node.start(OWNER, cores=(0, 1, 2))
+    assert set(node.idle_cores(12, cores=1, core_use={0: 0, 1: 0.02, 2: 1})) == {0, 1}
+
+
+def test_a_job_that_wakes_loses_its_offer_within_seconds(node):
+    node.start(OWNER)
+    assert node.idle_cores(100)
+    assert not node.idle_cores(2, cores=1)
+
+
+@pytest.mark.parametrize("gap", ["unknown", "late", "frozen"])
+def test_a_gap_in_the_readings_starts_the_window_again(node, gap):
+    node.start(OWNER)
+    assert node.idle_cores(12)
+    running = node.residents[OWNER]
+    if gap == "frozen":
+        node.residents[OWNER] = replace(running, cores=())
+    node.now += 30 * (gap == "late")
+    assert not node.idle_cores(cores=None if gap == "unknown" else 0)
+    node.residents[OWNER] = running
+    assert not node.idle_cores(9)
+    assert node.idle_cores(2)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_noise_neither_offers_a_busy_core_nor_withdraws_an_idle_one(seed):
+    rng = random.Random(seed)
+    for mean, offered in ((0.15, True), (0.7, False)):
+        node = Node(idle_window_s=30)
+        node.start(OWNER)
+        seen = [bool(node.idle_cores(cores=max(0, rng.gauss(mean, 0.08)))) for _ in range(300)]
+        assert set(seen[31:]) == {offered}
+
+
+def test_an_idle_gpu_is_flagged_once_and_light_use_is_use(node):
+    node.start(OWNER, gpus=(GPU,))
+    assert not node.run(30, gpu=gpu({OWNER: 3})).idle_gpus
+    assert not node.run(10, gpu=gpu({})).idle_gpus
+    idle = node.run(21, gpu=gpu({})).idle_gpus[GPU]
+    assert (idle.holders, idle.idle_s, idle.free_memory_mib) == ((OWNER,), 30, 40_460)
+    assert node.actions == [Tell(OWNER, "it has left GPU 0 of n idle for 10s")]
+
+
+def test_a_job_that_idles_again_and_again_is_told_only_a_few_times(node):
+    node.start(OWNER, gpus=(GPU,))
+    for _ in range(10):
+        node.run(12, gpu=gpu({}))
+        node.run(gpu=gpu({OWNER: 90}))
+    assert len(node.actions) == 3
+
+
+@pytest.mark.parametrize(
+    "reading",
+    [None, gpu(device=None), gpu({"stranger": 80}), gpu({"unseen": 80})],
+    ids=["hung", "not supported", "an MPS server", "another pid namespace"],
+)
+def test_a_gpu_that_cannot_be_shown_idle_is_not(reading):
+    node = Node(end_idle_gpu_jobs_after_s=1)
+    node.start(OWNER, gpus=(GPU,))
+    found = node.run(60, gpu=reading)
+    assert not (found.idle_gpus or found.warned or node.actions)
+
+
+def test_no_filler_is_invited_where_the_owners_return_would_go_unseen(node):
+    node.start(OWNER, gpus=(GPU,))
+    assert node.run(12, gpu=gpu(device=0)).idle_gpus[GPU].free_memory_mib is None
+
+
+def test_a_shared_gpu_is_idle_only_when_all_its_jobs_leave_it_so(node):
+    for attempt in (OWNER, OTHER):
+        node.start(attempt, gpus=(GPU,), gpu_milli={GPU: 500})
+    assert not node.run(20, gpu=gpu({OTHER: 50})).idle_gpus
+    assert [action.attempt for action in node.actions] == [OWNER]
+
+
+@pytest.mark.parametrize(
+    ("reading", "seconds"),
+    [
+        (gpu({OWNER: 5, OTHER: 90}), 1),
+        (gpu({OTHER: 90}, {OWNER: 4000}), 1),
+        (gpu(device=90), 6),
+        (None, 6),
+    ],
+    ids=["it computes", "it allocates", "its use is unknown", "NVML hangs"],
+)
+def test_a_filler_is_evicted_when_the_owner_may_be_back(node, reading, seconds):
+    node.start(OWNER, gpus=(GPU,))
+    node.run(12, gpu=gpu({}))
+    node.start(OTHER, gpus=(GPU,), filling=True)
+    assert node.run(30, gpu=gpu({OTHER: 100})).idle_gpus
+    assert not node.ends()
+    assert not node.run(seconds, gpu=reading).idle_gpus
+    node.run(5, gpu=reading)
+    assert node.ends() == [(OTHER, "evicted")]
+
+
+def test_a_site_that_ends_idle_jobs_warns_first_and_any_use_lifts_the_warning():
+    node = Node(end_idle_gpu_jobs_after_s=600)
+    node.start(OWNER, gpus=(GPU,))
+    assert node.run(16, gpu=gpu({})).warned == ((OWNER, 5),)
+    assert "is cancelled if all its GPUs stay idle for 10m00s more" in node.actions[0].note
+    assert not node.run(gpu=gpu({OWNER: 20})).warned
+
+
+def test_only_the_job_that_overruns_its_share_is_stopped(node):
+    for attempt in (OWNER, OTHER):
+        node.start(attempt, gpus=(GPU,), gpu_milli={GPU: 250})
+    node.run(gpu=gpu({}, {OWNER: 10_240, OTHER: 10_240}))
+    node.run(3, gpu=gpu({}, {OWNER: 10_240, OTHER: 10_241}))
+    assert node.ends() == [(OTHER, "out_of_memory")]
+    assert "10241 MiB of GPU memory on GPU 0 of n, over its share of 10240" in node.actions[0].message
+
+
+@pytest.mark.parametrize(
+    ("reading", "foreign_mib"),
+    [
+        (gpu({}, {"stranger": 900}), None),
+        (gpu({}, {"stranger": 9000}), 9216),
+        (gpu({}, {"unseen": 9000}), 9216),
+        (gpu({}, {}, used_mib=2000), None),
+        (gpu({}, {}, used_mib=30_000), 30_208),
+        (gpu({}, {OWNER: 30_000}), None),
+    ],
+    ids=["small", "large", "in another container", "a desktop", "leaked", "a job that has ended"],
+)
+def test_memory_outside_any_job_is_found(node, reading, foreign_mib):
+    assert node.run(gpu=reading).foreign_gpu_mib.get(GPU) == foreign_mib
+    assert node.run(gpu=None).foreign_gpu_mib.get(GPU) == foreign_mib
+
+
+@pytest.mark.parametrize("memory", [{}, {"unseen": 30_000}])
+def test_a_job_that_is_letting_go_is_not_taken_for_a_stranger(node, memory):
+    node.start(OWNER, gpus=(GPU,))
+    node.run(gpu=gpu({}, {OWNER: 30_000}))
+    del node.residents[OWNER]
+    assert not node.run(gpu=gpu({}, memory, used_mib=30_000)).foreign_gpu_mib
+
+
+def test_an_earlier_agents_job_is_not_taken_for_a_stranger(node):
+    node.residents[OWNER] = Resident()
+    assert not node.run(gpu=gpu({}, {"stranger": 30_000})).foreign_gpu_mib
+
+
+@pytest.mark.parametrize(("milli", "starts"), [(250, True), (251, False)])
+def test_a_start_is_checked_against_what_is_free_now(node, milli, starts):
+    node.start(OWNER, gpus=(GPU,), gpu_milli={GPU: 250})
+    share = Share(node="n", ranks=1, threads_per_rank=1, cores=(1,), memory_mib=1, gpu_milli={GPU: milli})
+    objection = node.steward.objection(node.reading(gpu=gpu({}, {"stranger": 20_480})), share)
+    assert objection == (None if starts else "processes outside any job hold 20G of GPU 0 of n")
+    assert node.steward.urgent != starts
+
+
+def test_the_summary_has_peaks_and_means_and_leaves_the_unknown_unknown(node):
+    node.start(OWNER, gpus=(GPU,))
+    node.run(gpu=gpu({}))
+    node.run(5, cores=0.5, gpu=gpu({OWNER: 80}, {OWNER: 700}))
+    node.run(5, cores=1.5, gpu=gpu({OWNER: 20}))
+    assert node.steward.ended(OWNER) == Measured(
+        peak_cores=1.5, gpu_utilisation_percent=50, peak_gpu_memory_mib=700, gpus_used=1
+    )
+    node.start(OTHER, gpus=(GPU,))
+    node.run(5, cores=1)
+    node.run(5, cores=1, gpu=gpu({}))
+    assert node.steward.ended(OTHER) == Measured(peak_cores=1)
+
+
+@pytest.mark.parametrize(
+    ("signal", "filling", "tested"),
+    [("gpu", False, True), ("progress", True, True), ("progress", False, False)],
+)
+def test_a_harmful_neighbour_is_reported_until_its_cores_change(node, signal, filling, tested):
+    rng = random.Random(0)
+
+    def second():
+        pauses = [action.seconds for action in node.actions if isinstance(action, Pause)]
+        slowed = OTHER in node.residents and not (pauses and pauses[-1])
+        rate = (60 if slowed else 90) + rng.gauss(0, 1)
+        if signal == "gpu":
+            return node.run(cores=1, gpu=gpu({OWNER: rate}))
+        return node.run(jobs={OWNER: JobReading(1, reports_progress=True, progress_rate=rate)})
+
+    node.start(OWNER, gpus=(GPU,) * (signal == "gpu"))
+    for _ in range(20):
+        second()
+    node.start(OTHER, cores=(1,), yields=True, filling=filling)
+    harms = [second().harms for _ in range(60)][-1]
+    assert [(h.owner, h.neighbour) for h in harms] == [(OWNER, OTHER)] * tested
+    assert any("shows that it slows job 1 by 3" in event for event in node.events[OTHER]) == tested
+    node.residents[OTHER] = replace(node.residents[OTHER], cores=(), assigned=1)
+    assert not second().harms
