@@ -6,13 +6,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from statistics import fmean
 
+from msgspec.structs import replace
+
 from cosched.cli.output import printable
 from cosched.cli.table import GAP, align, column_widths, fold_names, paint, shorten, width_of
-from cosched.core.units import format_size, plural
+from cosched.core.units import format_duration, format_size, plural
+from cosched.cpu_list import format_cpu_list
 from cosched.net.views import ClusterView, Enforcement, NodeView
 
 _MOST_ROWS = 40
-_MOST_NOTES = 10
+_MOST_FAULTS = 10
+_MOST_NOTES = 4
 _GPU_MAP_WIDTH = 8
 _CORE_MAP_WIDTHS = 8, 64
 _HEADING = ["NODE", "STATE", "CORES", "ALLOC", "USED", "GPUS", "ALLOC", "USED", "MEMORY", "USED"]
@@ -24,6 +28,9 @@ _LETTERS = {
     "L": ("lent", "blue"),
     "G": ("GPU job", "magenta"),
     "g": ("shared", "magenta"),
+    "F": ("filler", "bright_green"),
+    "i": ("held but idle", "bold yellow"),
+    "o": ("used outside jobs", "red"),
     "r": ("reserved", "green"),
     ".": ("free", "dim"),
     "s": ("stranded", "yellow"),
@@ -55,7 +62,12 @@ def occupancy(view: ClusterView, width: int, *, every_node: bool = False) -> lis
         if grouped and position < len(groups):
             names = fold_names(node.name for node in groups[position])
             lines.append(shorten(f"  {_mix(groups[position][0])}: {names}", width))
-    notes = [*_faults(nodes), *_enforcement(nodes)]
+    # One node's are never cut, since there would be no other way to see them.
+    most = _MOST_NOTES if len(nodes) > 1 else nodes[0].gpus
+    notes = [*_faults(nodes), *_some(list(_idle_gpus(nodes)), "with idle GPUs", most)]
+    notes += _some(list(_outsiders(nodes)), "with GPUs used outside jobs", most)
+    notes += _declining(nodes, view.fillers_pending)
+    notes += _enforcement(nodes)
     if grouped:
         notes.append("Nodes are grouped. --all shows each, and `cosched status NODE` its jobs.")
     wrapped = (textwrap.wrap(printable(note), width, subsequent_indent="  ") for note in notes)
@@ -70,7 +82,10 @@ def _headline(view: ClusterView) -> str:
         nodes = plural(len(view.nodes), "node") + (f" ({emulated} emulated)" if emulated else "")
     held = f", {view.held} held" if view.held else ""
     frozen = f", {view.frozen} frozen" if view.frozen else ""
-    return f"{nodes}; {plural(view.running, 'job')} running{frozen}, {view.pending} pending{held}"
+    fillers = len({job.id for node in view.nodes for job in node.jobs if job.filling})
+    running = f"{plural(view.running, 'job')} running"
+    running += f" ({plural(fillers, 'filler')})" if fillers else ""
+    return f"{nodes}; {running}{frozen}, {view.pending} pending{held}"
 
 
 def _mix(node: NodeView) -> str:
@@ -136,10 +151,16 @@ def _core_letters(node: NodeView) -> str:
 def _gpu_letters(node: NodeView) -> str:
     letters = ""
     for gpu in node.gpu_devices:
-        if gpu.allocated:
+        if gpu.filler:
+            letters += "F"
+        elif gpu.idle_s is not None:
+            letters += "i"
+        elif gpu.allocated:
             letters += "G" if gpu.allocated >= 1 else "g"
+        elif node.state != "up" or gpu.fault:
+            letters += "x"
         else:
-            letters += "." if node.state == "up" and not gpu.fault else "x"
+            letters += "o" if gpu.foreign_memory_mib else "."
     return letters.replace(".", "s", node.gpus_stranded)
 
 
@@ -174,17 +195,62 @@ def _faults(nodes: Sequence[NodeView]) -> Iterator[str]:
         for index, gpu in enumerate(node.gpu_devices):
             if gpu.fault:
                 names_by_note[f"GPU {index} withheld: {gpu.fault}"].append(node.name)
-    for note, names in list(names_by_note.items())[:_MOST_NOTES]:
-        yield f"{fold_names(names)} {note}"
-    if len(names_by_note) > _MOST_NOTES:
-        yield f"{len(names_by_note) - _MOST_NOTES} more; name some nodes to see theirs."
+    notes = [f"{fold_names(names)} {note}" for note, names in names_by_note.items()]
+    yield from _some(notes, "faults", _MOST_FAULTS)
+
+
+def _some(notes: list[str], kind: str, most: int) -> list[str]:
+    if len(notes) <= most + 1:
+        return notes
+    return [*notes[:most], f"{len(notes) - most} more {kind}; name some nodes to see theirs."]
+
+
+def _idle_gpus(nodes: Sequence[NodeView]) -> Iterator[str]:
+    """A note for each job's idle GPUs on a node, the longest idle first."""
+    groups = defaultdict(list)
+    for node in nodes:
+        for index, gpu in enumerate(node.gpu_devices):
+            if gpu.idle_s is not None:
+                holders = (j for j in node.jobs if gpu.uuid in j.gpu_uuids and not j.filling)
+                owners = tuple(f"{job.id} ({job.user})" for job in holders)
+                groups[node.name, owners].append((gpu.idle_s, index, gpu.filler))
+    for (name, owners), gpus in sorted(groups.items(), key=lambda item: -min(item[1])[0]):
+        note = f"{name} {_gpu_list([index for _, index, _ in gpus])} idle"
+        note += f" for {format_duration(min(gpus)[0])}"
+        if owners:
+            note += f", held by job{'s' * (len(owners) > 1)} {', '.join(owners)}"
+        if fillers := list(dict.fromkeys(filler for _, _, filler in gpus if filler)):
+            note += f"; filler{'s' * (len(fillers) > 1)} {', '.join(fillers)}"
+        yield note
+
+
+def _outsiders(nodes: Sequence[NodeView]) -> Iterator[str]:
+    for node in nodes:
+        sizes = {i: gpu.foreign_memory_mib for i, gpu in enumerate(node.gpu_devices)}
+        if indices := [index for index, size_mib in sizes.items() if size_mib]:
+            size = format_size(sum(sizes.values()))
+            yield f"{node.name} {_gpu_list(indices)}: {size} held by processes outside any job"
+
+
+def _gpu_list(indices: list[int]) -> str:
+    return f"GPU{'s' * (len(indices) > 1)} {format_cpu_list(indices)}"
+
+
+def declines_fillers(node: NodeView) -> bool:
+    return node.enforcement is not None and node.enforcement.fillers == "declined"
+
+
+def _declining(nodes: Sequence[NodeView], fillers_pending: int) -> Iterator[str]:
+    if fillers_pending and (names := [node.name for node in nodes if declines_fillers(node)]):
+        yield f"Fillers are declined on {shorten(fold_names(names), 60)}: no cpu cgroup."
 
 
 def _enforcement(nodes: Sequence[NodeView]) -> Iterator[str]:
     nodes_by_kind: dict[Enforcement, list[NodeView]] = defaultdict(list)
     for node in nodes:
         if node.enforcement:
-            nodes_by_kind[node.enforcement].append(node)
+            # Fillers have a note of their own.
+            nodes_by_kind[replace(node.enforcement, fillers="")].append(node)
     for kind, members in nodes_by_kind.items():
         names = fold_names(node.name for node in members)
         where = f" on {shorten(names, 60)}" if len(nodes_by_kind) > 1 else ""

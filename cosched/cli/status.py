@@ -6,14 +6,14 @@ from fnmatch import fnmatchcase
 from msgspec.structs import replace
 
 from cosched.cli.arguments import Parser
-from cosched.cli.occupancy import occupancy
+from cosched.cli.occupancy import declines_fillers, occupancy
 from cosched.cli.output import print_json, printable
-from cosched.cli.table import align, expand_names, paint, screen_width, shorten
+from cosched.cli.table import align, expand_names, known, known_size, paint, screen_width, shorten
 from cosched.client import Client
 from cosched.core.errors import BadInputError
 from cosched.core.units import format_size, plural
 from cosched.cpu_list import format_cpu_list
-from cosched.net.views import NodeView
+from cosched.net.views import NodeJobView, NodeView
 from cosched.usage import JobUsage
 
 _MOST_IN_DETAIL = 8
@@ -53,6 +53,10 @@ def _details(node: NodeView) -> Iterator[str]:
         f"{paint(node.name, 'bold')}: {plural(node.cores, 'core')} on {node.physical_cores} "
         f"physical, {plural(node.numa_nodes, 'NUMA node')}{', emulated' * node.emulated}"
     )
+    if declines_fillers(node):
+        yield "It declines fillers, for want of a cpu cgroup; `cosched check` there says why."
+    elif node.cores_idle:
+        yield f"Held but idle, and open to fillers: {plural(node.cores_idle, 'core')}"
     for kind, (allocated, installed) in node.devices.items():
         yield f"{kind}: {allocated} of {installed} allocated"
     index_of = {gpu.uuid: index for index, gpu in enumerate(node.gpu_devices)}
@@ -63,9 +67,9 @@ def _details(node: NodeView) -> Iterator[str]:
                 str(index),
                 printable(gpu.model),
                 f"{gpu.allocated:g}",
-                _known(gpu.utilisation_percent, "{:.0f}%"),
-                f"{_size(gpu.memory_used_mib)}/{_size(gpu.memory_mib)}",
-                _known(gpu.power_w, "{:.0f} W"),
+                known(gpu.utilisation_percent, "{:.0f}%"),
+                f"{known_size(gpu.memory_used_mib)}/{known_size(gpu.memory_mib)}",
+                known(gpu.power_w, "{:.0f} W"),
                 format_cpu_list(gpu.near_cores) or "?",
             ]
             for index, gpu in enumerate(node.gpu_devices)
@@ -81,20 +85,18 @@ def _details(node: NodeView) -> Iterator[str]:
                     job.id,
                     shorten(printable(job.name), 14),
                     printable(job.user),
-                    "frozen" if job.frozen else format_cpu_list(job.core_ids),
-                    _known(usage.cores, "{:.1f}"),
+                    _core_ids(job),
+                    known(usage.cores, "{:.1f}"),
                     gpus or "-",
-                    _known(usage.gpu_utilisation_percent, "{:.0f}%") if gpus else "-",
+                    known(usage.gpu_utilisation_percent, "{:.0f}%") if gpus else "-",
                     format_size(job.memory_mib),
-                    _size(usage.memory_mib),
+                    known_size(usage.memory_mib),
                 ]
             )
         yield from align(rows, "<<<<><>>>")
 
 
-def _known(value: float | None, template: str) -> str:
-    return "?" if value is None else template.format(value)
-
-
-def _size(size_mib: int | None) -> str:
-    return "?" if size_mib is None else format_size(size_mib)
+def _core_ids(job: NodeJobView) -> str:
+    if job.frozen:
+        return "frozen"
+    return "fills " * job.filling + format_cpu_list(job.core_ids)

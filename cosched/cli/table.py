@@ -12,6 +12,7 @@ from rich.color import ColorSystem
 from rich.style import Style
 
 from cosched.core.errors import BadInputError
+from cosched.core.units import format_size
 from cosched.cpu_list import runs
 
 GAP = "  "
@@ -38,6 +39,14 @@ def width_of(text: str) -> int:
 
 def shorten(text: str, width: int) -> str:
     return text if cell_len(text) <= width else set_cell_size(text, max(1, width - 1)) + "~"
+
+
+def known(value: float | None, template: str) -> str:
+    return "?" if value is None else template.format(value)
+
+
+def known_size(size_mib: int | None) -> str:
+    return "?" if size_mib is None else format_size(size_mib)
 
 
 def column_widths(rows: Sequence[Sequence[str]]) -> list[int]:

@@ -2,10 +2,12 @@ import random
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from cosched.cli.occupancy import occupancy
 from cosched.cli.table import fold_names
 from cosched.core import reconcile
+from cosched.net.views import Enforcement
 from cosched_daemon.node_views import cluster_view
 from support.model import Model, hardware, request
 
@@ -73,3 +75,44 @@ def test_colour_needs_a_terminal_and_no_objection(model, monkeypatch, terminal, 
 
 def test_names_fold_into_ranges():
     assert fold_names(["n01", "n02", "n03", "n07", "head", "gpu1"]) == "n[01-03,07],head,gpu1"
+
+
+def with_slack(model, gpus, nodes=1, **view_fields):
+    """Job 1 holds the first two GPUs of each node. `gpus` are changes to the devices."""
+    model.connect("n1", hardware(cores=4, gpus=4))
+    model.submit(request(cores=2, gpus=2))
+    view = cluster_view(model.cluster, {})
+    [node] = view.nodes
+    changes = [*gpus, *[{}] * 4]
+    node = replace(
+        node,
+        core_map="GF..",
+        gpu_devices=tuple(replace(g, **c) for g, c in zip(node.gpu_devices, changes, strict=False)),
+        jobs=(*node.jobs, replace(node.jobs[0], id="7", filling=True)),
+        enforcement=Enforcement("cpuset", "cgroup", "device rules", "declined"),
+    )
+    members = tuple(replace(node, name=f"n{i + 1}") for i in range(nodes))
+    return occupancy(replace(view, nodes=members, running=2, **view_fields), 80)
+
+
+def test_fillers_idle_gpus_and_outsiders_show_without_colour(model):
+    gpus = [{"idle_s": 300}, {"idle_s": 400, "filler": "7"}, {"foreign_memory_mib": 5120}]
+    lines = with_slack(model, gpus)
+    assert lines[0] == "1 node; 2 jobs running (1 filler), 0 pending"
+    assert (lines[3].split()[2], lines[3].split()[5]) == ("GF..", "iFo.")
+    assert "n1 GPUs 0-1 idle for 5m00s, held by job 1 (ada); filler 7" in lines
+    assert "n1 GPU 2: 5G held by processes outside any job" in lines
+    assert all(key in "".join(lines) for key in ("F filler", "i held but idle", "o used outside"))
+
+
+@pytest.mark.parametrize("waiting", [0, 3])
+def test_declined_fillers_are_mentioned_only_while_some_wait(model, waiting):
+    lines = with_slack(model, [], fillers_pending=waiting)
+    assert ("Fillers are declined on n1: no cpu cgroup." in lines) == bool(waiting)
+
+
+def test_a_large_clusters_idle_gpus_take_a_few_lines(model):
+    gpus = [{"idle_s": 300}, {}, {"foreign_memory_mib": 5120}]
+    lines = with_slack(model, gpus, nodes=500, fillers_pending=1)
+    assert (len(lines) <= 24, max(map(len, lines)) <= 80) == (True, True)
+    assert "496 more with idle GPUs; name some nodes to see theirs." in lines
