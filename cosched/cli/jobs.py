@@ -1,13 +1,13 @@
 """cosched jobs and cosched why."""
 
-import os
 import sys
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from itertools import islice
 
 from cosched.cli.arguments import Parser
 from cosched.cli.outcome import detail, outcome
 from cosched.cli.output import print_json, printable, say
+from cosched.cli.summary import EMULATED, particulars, sizing_lines
 from cosched.cli.table import (
     GAP,
     align,
@@ -20,13 +20,12 @@ from cosched.cli.table import (
 )
 from cosched.client import Client
 from cosched.core.job import State
-from cosched.core.request import whole_gpus
 from cosched.core.spec import JobId
-from cosched.core.units import format_duration, format_size, plural
-from cosched.cpu_list import format_cpu_list
+from cosched.core.units import format_duration
 from cosched.net.views import JobView
+from cosched.sizing import Sizing, right_size
 
-EMULATED = "The nodes are emulated."
+_MOST_TASKS_SIZED = 2000
 _CUT = "`cosched why ID` shows in full what ends in ~."
 _COLOURS = {
     State.RUNNING: "green",
@@ -93,7 +92,7 @@ def job_table(found: list[JobView]) -> list[str]:
                 "-" if job.elapsed_s is None else format_duration(job.elapsed_s),
             ]
         )
-    texts = ["NODES OR REASON", *(printable(detail(j) or fold_names(j.nodes)) for j in found)]
+    texts = ["NODES OR REASON", *(printable(_nodes_or_reason(job)) for job in found)]
     longest = room = max(map(width_of, texts))
     if on_screen:
         widths = column_widths(rows)
@@ -109,45 +108,38 @@ def job_table(found: list[JobView]) -> list[str]:
     return align(rows, "<<<<>>><") + notes
 
 
+def _nodes_or_reason(job: JobView) -> str:
+    """A remark about a job that runs on does not hide where it runs."""
+    remark, nodes = detail(job), fold_names(job.nodes)
+    if remark.startswith(("filler", "GPU idle")) and nodes:
+        return f"{shorten(nodes, 24)} ({remark})"
+    return remark or nodes
+
+
 def why(argv: list[str]) -> None:
-    parser = Parser("cosched why", "Explain why a job waits, or how it ended.", "cosched why 12")
+    parser = Parser(
+        "cosched why",
+        "Explain why a job waits or how it ended, and compare its request with what it used.",
+        "cosched why 12",
+    )
     parser.add_argument("id", metavar="ID")
-    job_id = JobId.parse(parser.parse_args(argv).id)
-    explanation = Client().why(job_id)
+    parser.flag("--json", help="print an object with the job, the sentences and the sizing")
+    arguments = parser.parse_args(argv)
+    job_id = JobId.parse(arguments.id)
+    client = Client()
+    explanation = client.why(job_id)
     job = explanation.job
-    lines = [f"J{outcome(job)[1:]}.", *explanation.lines, *_particulars(job)]
-    print("\n".join(map(printable, lines)))
+    lines = [f"J{outcome(job)[1:]}.", *explanation.lines, *particulars(job)]
+    sizing = _sizing(client, job)
+    if arguments.json:
+        print_json({"job": job, "lines": lines, "sizing": sizing})
+    else:
+        print("\n".join([*map(printable, lines), *(sizing_lines(job, sizing) if sizing else ())]))
 
 
-def _particulars(job: JobView) -> Iterator[str]:
-    if job.elapsed_s is not None:
-        limit = f", of at most {format_duration(job.walltime_s)}" if job.walltime_s else ""
-        limit = "" if job.tasks else limit
-        attempt = f", in attempt {job.attempts}" if (job.attempts or 0) > 1 else ""
-        verb = "ran" if job.state.final else "has run"
-        yield f"It {verb} for {format_duration(job.elapsed_s)}{limit}{attempt}."
-    if job.frozen_s:
-        yield f"Of that, it was frozen for {format_duration(job.frozen_s)}."
-    for at, seconds in job.freezes:
-        clock = time.strftime("%F %T", time.localtime(at))
-        yield f"  From {clock}, for {format_duration(seconds)}."
-    if job.stranded_gpu_hours >= 0.01:
-        yield f"It left GPUs with no core or memory for {job.stranded_gpu_hours:.2f} GPU-hours."
-    for share in () if job.state is State.FROZEN else job.allocation:
-        gpus = whole_gpus(sum(share.gpu_milli.values()))
-        cores = f"core{'s' * (len(share.cores) > 1)} {format_cpu_list(share.cores)}"
-        parts = [cores, format_size(share.memory_mib), *([plural(gpus, "GPU")] if gpus else [])]
-        yield f"On {share.node}: {', '.join(parts + [device.id for device in share.devices])}."
-    if job.cpu_s is not None and job.peak_memory_mib is not None:
-        peak = format_size(job.peak_memory_mib)
-        yield f"It used {job.cpu_s:.1f} s of CPU, and {peak} of memory at its peak."
-    if job.tasks:
-        yield f"`cosched jobs {job.id} --tasks` lists its tasks."
-    if job.stdout and job.started_at:
-        yield f"Output: {os.fsdecode(job.stdout)}"
-    if job.stderr and job.started_at and job.stderr != job.stdout:
-        yield f"Errors: {os.fsdecode(job.stderr)}"
-    for warning in job.warnings:
-        yield f"Warning: {warning}"
-    if job.emulated:
-        yield EMULATED
+def _sizing(client: Client, job: JobView) -> Sizing | None:
+    if not any(state.final for state in job.tasks or [job.state]):
+        return None
+    runs = list(islice(client.tasks(job), _MOST_TASKS_SIZED)) if job.tasks else [job]
+    nodes = client.status().nodes if job.gpus else ()
+    return right_size(job, runs, {g.uuid: g.memory_mib for n in nodes for g in n.gpu_devices})

@@ -1,0 +1,92 @@
+"""What `cosched why` adds to the daemon's explanation: the job's particulars, and its sizing."""
+
+import os
+import time
+from collections.abc import Iterator
+
+from cosched.cli.table import align, known, known_size
+from cosched.core.attempt import Share
+from cosched.core.job import State
+from cosched.core.request import whole_gpus
+from cosched.core.units import format_duration, format_size, plural
+from cosched.cpu_list import format_cpu_list
+from cosched.net.views import JobView
+from cosched.sizing import Sizing
+
+EMULATED = "The nodes are emulated."
+
+
+def particulars(job: JobView) -> Iterator[str]:
+    if job.elapsed_s is not None:
+        limit = f", of at most {format_duration(job.walltime_s)}" if job.walltime_s else ""
+        limit = "" if job.tasks else limit
+        attempt = f", in attempt {job.attempts}" if (job.attempts or 0) > 1 else ""
+        verb = "ran" if job.state.final else "has run"
+        yield f"It {verb} for {format_duration(job.elapsed_s)}{limit}{attempt}."
+    if job.frozen_s:
+        yield f"Of that, it was frozen for {format_duration(job.frozen_s)}."
+    for at, seconds in job.freezes:
+        yield f"  From {_clock(at)}, for {format_duration(seconds)}."
+    if job.filled_s >= 1:
+        yield f"It ran as a filler for {format_duration(job.filled_s)}."
+    if job.stranded_gpu_hours >= 0.01:
+        yield f"It left GPUs with no core or memory for {job.stranded_gpu_hours:.2f} GPU-hours."
+    for share in () if job.state is State.FROZEN else job.allocation:
+        yield f"On {share.node}: {_share(share)}."
+    if job.cpu_s is not None and job.peak_memory_mib:
+        peak = format_size(job.peak_memory_mib)
+        yield f"It used {job.cpu_s:.1f} s of CPU, and {peak} of memory at its peak."
+    if job.events:
+        yield "Events:"
+    for at, sentence in sorted(job.events, key=lambda event: event[0]):
+        yield f"  {_clock(at)}  {sentence}"
+    if job.tasks:
+        yield f"`cosched jobs {job.id} --tasks` lists its tasks."
+    if job.stdout and job.started_at:
+        yield f"Output: {os.fsdecode(job.stdout)}"
+    if job.stderr and job.started_at and job.stderr != job.stdout:
+        yield f"Errors: {os.fsdecode(job.stderr)}"
+    for warning in job.warnings:
+        yield f"Warning: {warning}"
+    if job.emulated:
+        yield EMULATED
+
+
+def _clock(at: float) -> str:
+    return time.strftime("%F %T", time.localtime(at))
+
+
+def _share(share: Share) -> str:
+    borrowed = "borrowed " * share.filling
+    gpus = whole_gpus(sum(share.gpu_milli.values()))
+    parts = [
+        f"{borrowed}core{'s' * (len(share.cores) > 1)} {format_cpu_list(share.cores)}",
+        format_size(share.memory_mib),
+        *([plural(gpus, f"{borrowed}GPU")] if gpus else []),
+        *(device.id for device in share.devices),
+    ]
+    return ", ".join(parts)
+
+
+def sizing_lines(job: JobView, sizing: Sizing) -> Iterator[str]:
+    asked, peak = sizing.asked, sizing.peak
+    rows = [
+        ["", "HELD" if job.request.exclusive else "ASKED", "PEAK", "MEAN"],
+        ["Cores", known(asked.cores, "{:g}")]
+        + [known(cores, "{:.1f}") for cores in (peak.cores, sizing.mean_cores)],
+        ["Memory", known_size(asked.memory_mib), known_size(peak.memory_mib), ""],
+    ]
+    if job.gpus:
+        busy = known(sizing.mean_gpu_utilisation_percent, "{:.0f}% busy")
+        rows.append(["GPUs", known(asked.gpus, "{:g}"), known(peak.gpus, "{:g}"), busy])
+        sizes = map(known_size, (asked.gpu_memory_mib, peak.gpu_memory_mib))
+        rows.append(["GPU memory" + ", each" * (job.gpus > 1), *sizes, ""])
+    yield ""
+    if job.tasks:
+        yield f"For one task, from {sizing.runs} of {sum(job.tasks.values())}:"
+    yield from align(rows, "<>>>")
+    yield from sizing.reasons
+    if sizing.options:
+        by_rank = job.ranks > 1 and sizing.options[::2] != ("--time",)
+        note = ", for each rank" * by_rank
+        yield f"Next time{note}: cosched submit {' '.join(sizing.options)}"

@@ -1,0 +1,269 @@
+"""Right-sizing: what finished runs asked for against what they used, and a better request.
+
+A smaller request is suggested only where the runs show that it would have been enough. Use is
+measured for a whole job, so amounts for each rank assume that the ranks are alike.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import NamedTuple, TypeVar
+
+from msgspec import Struct
+
+from cosched.core.attempt import Measured
+from cosched.core.job import State
+from cosched.core.request import WHOLE_GPU
+from cosched.core.units import MAX_DURATION_S, format_duration, format_size, plural
+from cosched.net.views import JobView
+
+Number = TypeVar("Number", int, float)
+
+_SHORTEST_S = 10
+# A run that failed or was cancelled sooner may not have reached its real work.
+_SHORTEST_UNFINISHED_S = 600
+_MOST_SLOWDOWN = 0.1
+_HEADROOM = 1.25
+# Only the sum of the nodes' peaks is known, and the first node's is often the highest.
+_HEADROOM_OVER_NODES = 1.5
+_LEAST_MIB = 256
+# A smaller saving is not worth a change.
+_MOST_CORES_KEPT = 0.75
+_MOST_MEMORY_KEPT = 0.5
+_SHAREABLE_BELOW_PERCENT = 40
+_ONE_CORE = 0.5, 1.25
+
+
+class Amounts(Struct, frozen=True, kw_only=True):
+    """For one run, over all its nodes. GPU memory is for one device. None is unknown."""
+
+    cores: float | None
+    memory_mib: int | None
+    gpus: float | None
+    gpu_memory_mib: int | None
+
+
+class Sizing(Struct, frozen=True, kw_only=True):
+    # How many runs the figures cover. Means are over all of them, and peaks the highest of any.
+    runs: int
+    # For an exclusive job, its whole nodes.
+    asked: Amounts
+    peak: Amounts
+    mean_cores: float | None
+    mean_gpu_utilisation_percent: float | None
+    # Options of `cosched submit`, and sentences that explain them or their absence.
+    options: tuple[str, ...]
+    reasons: tuple[str, ...]
+
+
+class _Advice(NamedTuple):
+    options: tuple[str, ...]
+    reason: str
+
+
+def right_size(
+    job: JobView, runs: Iterable[JobView], device_memory_mib: Mapping[str, int | None]
+) -> Sizing | None:
+    """`runs` are the job itself, or some of an array's tasks. None if none was measured."""
+    measured = [run for run in runs if run.state.final and run.peak_memory_mib and run.allocation]
+    if not measured:
+        return None
+    shares = [share for run in measured for share in run.allocation]
+    held = [(device_memory_mib.get(u), milli) for s in shares for u, milli in s.gpu_milli.items()]
+    parts_mib = [size and size * milli // WHOLE_GPU for size, milli in held]
+    first = measured[0].allocation
+    asked = Amounts(
+        cores=sum(len(s.cores) for s in first) if job.request.exclusive else job.cores,
+        memory_mib=sum(share.memory_mib for share in first),
+        gpus=sum(sum(share.gpu_milli.values()) for share in first) / WHOLE_GPU,
+        gpu_memory_mib=_least(parts_mib),
+    )
+    peak = _peak(measured)
+    advice = list(_advise(job, measured, asked, peak, _least(size for size, _ in held)))
+    return Sizing(
+        runs=len(measured),
+        asked=asked,
+        peak=peak,
+        mean_cores=_mean(map(_mean_cores, measured)),
+        mean_gpu_utilisation_percent=_mean(_samples(r).gpu_utilisation_percent for r in measured),
+        options=tuple(option for each in advice for option in each.options),
+        reasons=tuple(each.reason for each in advice if each.reason),
+    )
+
+
+def _advise(
+    job: JobView, runs: Sequence[JobView], asked: Amounts, peak: Amounts, device_mib: int | None
+) -> Iterator[_Advice]:
+    groups = job.request.groups
+    if len({(g.cores / g.ranks, g.gpus / g.ranks, g.gpu_milli) for g in groups}) > 1:
+        yield _Advice((), "Its ranks have unlike sizes, so no one request is suggested.")
+        return
+    overruns = [run for run in runs if run.state is State.OUT_OF_MEMORY]
+    if any("GPU memory" not in run.reason for run in overruns) and not job.request.exclusive:
+        size = _size(2 * (asked.memory_mib or 0) / job.ranks)
+        yield _Advice(("--mem", size), "How much memory it needs is unknown; try twice as much.")
+    if any("GPU memory" in run.reason for run in overruns):
+        yield from _more_gpu_memory(job, asked, peak, device_mib)
+    if overruns or State.OUT_OF_MEMORY in (job.tasks or {}):
+        return
+    if job.walltime_s and any(run.state is State.TIMEOUT for run in runs):
+        time = _duration(min(2 * job.walltime_s, MAX_DURATION_S))
+        yield _Advice(("--time", time), "How long it needs is unknown; try twice the time.")
+    if telling := [run for run in runs if _is_telling(run)]:
+        yield from _less(job, runs, telling, asked, peak)
+
+
+def _is_telling(run: JobView) -> bool:
+    whole = run.state in (State.COMPLETED, State.TIMEOUT)
+    return _active_s(run) >= (_SHORTEST_S if whole else _SHORTEST_UNFINISHED_S)
+
+
+def _less(
+    job: JobView,
+    runs: Sequence[JobView],
+    telling: Sequence[JobView],
+    asked: Amounts,
+    peak: Amounts,
+) -> Iterator[_Advice]:
+    had_cores = int(asked.cores or 1)
+    filled = [run for run in telling if run.filled_s > _MOST_SLOWDOWN * _active_s(run)]
+    if any((_mean_cores(run) or 0) < _MOST_CORES_KEPT * had_cores for run in filled):
+        yield _Advice((), "As a filler it got only spare cycles, so it may need more than it used.")
+        return
+    busy = _peak(telling)
+    low, high = _ONE_CORE
+    mean = _mean(map(_mean_cores, telling)) or 0
+    if job.ranks > 1 and not job.emulated and mean > low and (busy.cores or math.inf) < high:
+        question = "Does it start them, with mpirun or srun?"
+        yield _Advice((), f"Its {job.ranks} ranks kept only one core busy. {question}")
+        return
+    cores = max(_cores_for_a_rank(run, had_cores) for run in telling)
+    fewer = cores * job.ranks <= _MOST_CORES_KEPT * had_cores
+    headroom = _HEADROOM_OVER_NODES if any(len(r.allocation) > 1 for r in runs) else _HEADROOM
+    memory_mib = _round_up(headroom * (peak.memory_mib or 0) / job.ranks)
+    # What has not run to its end may have its peak still to come.
+    all_seen = sum((job.tasks or {job.state: 1}).values()) == len(runs)
+    finished = all_seen and all(run.state is State.COMPLETED for run in runs)
+    smaller = memory_mib * job.ranks <= _MOST_MEMORY_KEPT * (asked.memory_mib or 0)
+    if job.request.exclusive:
+        if fewer and finished:
+            options = "--cores", str(cores), "--mem", _size(memory_mib)
+            yield _Advice(options, "It used little of its whole nodes; leave out --exclusive.")
+        return
+    if fewer:
+        yield _Advice(("--cores", str(cores)), "")
+    if smaller and finished:
+        yield _Advice(("--mem", _size(memory_mib)), "")
+    if job.gpus and not filled:
+        yield from _less_gpu(job, telling, asked, busy, finished)
+
+
+def _cores_for_a_rank(run: JobView, had_cores: int) -> int:
+    """The fewest that cost it little even if all its work was done at its peak.
+
+    Work that took `mean / peak` of the run would take `mean / cores` of it.
+    """
+    mean = _mean_cores(run)
+    if mean is None:
+        return had_cores
+    peak = max(_samples(run).peak_cores or had_cores, mean)
+    return max(1, math.ceil(mean / (_MOST_SLOWDOWN + mean / peak) / run.ranks))
+
+
+def _less_gpu(
+    job: JobView, runs: Sequence[JobView], asked: Amounts, peak: Amounts, finished: bool
+) -> Iterator[_Advice]:
+    if peak.gpus is None:
+        return
+    if peak.gpus == 0 and peak.gpu_memory_mib == 0:
+        yield _Advice(("--gpus", "0"), "It was never seen to use a GPU.")
+        return
+    group = job.request.groups[0]
+    had, uneven = divmod(group.gpus, group.ranks)
+    if uneven:
+        return
+    # It may have computed between two samples, so memory on a device keeps one.
+    needed = max(1, math.ceil(peak.gpus / job.ranks))
+    percent = _most(_samples(run).gpu_utilisation_percent for run in runs)
+    light = percent is not None and percent * had < _SHAREABLE_BELOW_PERCENT
+    if needed == 1 and light and finished and peak.gpu_memory_mib and asked.gpu_memory_mib:
+        size_mib = _round_up(_HEADROOM * peak.gpu_memory_mib)
+        if size_mib <= _MOST_MEMORY_KEPT * asked.gpu_memory_mib:
+            reason = "A share of a GPU would do: give --gpu-mem in place of --gpus."
+            yield _Advice(("--gpu-mem", _size(size_mib)), reason)
+            return
+    if needed < had and group.gpu_milli == WHOLE_GPU:
+        reason = f"It computed on {peak.gpus:g} of its {plural(job.gpus, 'GPU')}."
+        yield _Advice(("--gpus", str(needed)), reason)
+
+
+def _more_gpu_memory(
+    job: JobView, asked: Amounts, peak: Amounts, device_mib: int | None
+) -> Iterator[_Advice]:
+    reason = "It was stopped at the end of its share of GPU memory, and may need much more."
+    wanted = max(2 * (asked.gpu_memory_mib or 0), _HEADROOM * (peak.gpu_memory_mib or 0))
+    if any(group.gpus != group.ranks for group in job.request.groups):
+        yield _Advice((), reason)
+    elif wanted and device_mib and _round_up(wanted) < device_mib:
+        yield _Advice(("--gpu-mem", _size(wanted)), reason)
+    else:
+        yield _Advice(("--gpus", "1"), reason)
+
+
+def _samples(run: JobView) -> Measured:
+    return run.measured or Measured()
+
+
+def _active_s(run: JobView) -> float:
+    return (run.elapsed_s or 0) - run.frozen_s
+
+
+def _mean_cores(run: JobView) -> float | None:
+    return None if run.cpu_s is None or _active_s(run) <= 0 else run.cpu_s / _active_s(run)
+
+
+def _peak(runs: Sequence[JobView]) -> Amounts:
+    return Amounts(
+        cores=_most(_samples(run).peak_cores for run in runs),
+        memory_mib=_most(run.peak_memory_mib for run in runs),
+        gpus=_most(_samples(run).gpus_used for run in runs),
+        gpu_memory_mib=_most(_samples(run).peak_gpu_memory_mib for run in runs),
+    )
+
+
+def _all_known(values: Iterable[Number | None]) -> list[Number]:
+    """Empty if any is unknown, since that one could be the extreme."""
+    parts = list(values)
+    return [] if None in parts else [part for part in parts if part is not None]
+
+
+def _most(values: Iterable[Number | None]) -> Number | None:
+    return max(_all_known(values), default=None)
+
+
+def _least(values: Iterable[int | None]) -> int | None:
+    return min(_all_known(values), default=None)
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = _all_known(values)
+    return round(fmean(known), 2) if known else None
+
+
+def _round_up(size_mib: float) -> int:
+    """To a size that a person would write."""
+    step = _LEAST_MIB if size_mib <= 1024 else 512 if size_mib <= 4096 else 1024
+    return max(1, math.ceil(size_mib / step)) * step
+
+
+def _size(size_mib: float) -> str:
+    """`format_size` would round terabytes to the nearest tenth, perhaps down."""
+    size_mib = _round_up(size_mib)
+    return format_size(size_mib) if size_mib < 1 << 20 else f"{size_mib >> 10}G"
+
+
+def _duration(seconds: int) -> str:
+    for unit, length in (("h", 3600), ("m", 60)):
+        if seconds % length == 0:
+            return f"{seconds // length}{unit}"
+    return format_duration(seconds) if seconds < 3600 else f"{math.ceil(seconds / 60)}m"
