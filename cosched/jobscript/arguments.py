@@ -129,7 +129,10 @@ def _take_option(rest: list[str], origin: Origin, *, sge: bool) -> list[Statemen
     """Consume one word, and its value if that is the next. `rest` is in reverse order."""
     word = rest.pop()
     name, equals, glued = word.partition("=")
-    if sge and (word in OWN_OPTIONS or word == "-i"):
+    # Some sites' PBS has this for the submit directory. It is never meant as `-w d`.
+    if word == "-wd" and not sge and (not rest or rest[-1].startswith("-")):
+        return [Statement(word, SGE_OPTIONS["-cwd"], "", origin)]
+    if word == "-wd" or (sge and (word in OWN_OPTIONS or word == "-i")):
         return [_take_sge_option(word, rest, origin)]
     # Grid Engine has no clusters of letters, so this is a site's own flag, or a slip.
     if sge and len(name) > 2 and not name.startswith(("--", "-l")) and word not in ("-jy", "-jn"):

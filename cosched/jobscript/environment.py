@@ -10,7 +10,8 @@ from cosched.payload import JOB_VARIABLES, MAX_ENVIRONMENT_BYTES
 # Linux refuses to start a program that has a longer argument or variable.
 MAX_STRING_BYTES = 128 << 10
 
-_CLUSTER = b"COSCHED_HOME"
+_SHIMS = b"COSCHED_SHIMS"
+_CLUSTER = (b"COSCHED_HOME", _SHIMS)
 # Only the node can know these.
 _RESERVED = (b"CUDA_VISIBLE_DEVICES", JOB_VARIABLES.encode())
 # These describe the job or the rank that is submitting, not the new job.
@@ -64,7 +65,7 @@ def job_environment(
     environment = {
         name: value
         for name, value in ambient.items()
-        if name == _CLUSTER or (whole and name not in listed and not _is_inherited(name))
+        if name in _CLUSTER or (whole and name not in listed and not _is_inherited(name))
     }
     environment |= added
     for text, (value, origin) in settings.variables.items():
@@ -78,6 +79,10 @@ def job_environment(
             environment |= found
         else:
             settings.warn(origin, f"{shown(text)} is not passed: no such variable is set")
+    shims, path = environment.get(_SHIMS), environment.get(b"PATH")
+    # The script calls srun or pbsdsh by name, however its submitter found sbatch or qsub.
+    if shims and path is not None and shims not in path.split(b":"):
+        environment[b"PATH"] = b":".join(filter(None, (shims, path)))
     return environment
 
 

@@ -17,7 +17,7 @@ from cosched.jobscript.actions import (
     store,
     switch,
 )
-from cosched.jobscript.origin import Origin
+from cosched.jobscript.origin import Origin, shown
 from cosched.jobscript.settings import Said, Settings
 
 _MAX_COMMENT_CHARS = 4096
@@ -37,6 +37,13 @@ def set_excluded(settings: Settings, text: str, origin: Origin) -> None:
     settings.excluded_hosts = frozenset(slurm_values.hosts(settings, text))
     if len(settings.excluded_hosts) > MAX_EXCLUDED:
         raise BadInputError(f"at most {MAX_EXCLUDED:,} nodes can be excluded")
+
+
+def set_shell(settings: Settings, text: str, origin: Origin) -> None:
+    if origin.in_script and "/" not in text:
+        settings.warn(origin, f"-S {shown(text)} is ignored: it is not a full path")
+    else:
+        settings.shell = values.shell(text)
 
 
 def _start_time(settings: Settings, text: str, origin: Origin) -> None:
@@ -147,7 +154,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("-d -w", "DIR", _workdir(pbs=True), "The same, and set PBS_O_WORKDIR to it"),
         Option("-V", "", switch("export", "all"), "Give a PBS job your whole environment"),
         Option("-v", "NAME[=VALUE],...", pbs_lists.add_variables, "Pass or set variables"),
-        Option("-S", "PATH", store("shell", values.shell), "The shell for a script with no #!"),
+        Option("-S", "PATH", set_shell, "The shell for a script with no #!"),
         Option("-F", "ARGUMENTS", store("script_arguments", values.words),
                "The script's arguments"),
         Option("-C", "PREFIX", store("directive_prefix", str),

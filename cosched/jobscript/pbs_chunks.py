@@ -10,7 +10,14 @@ from cosched.core.request import MAX_COUNT, MAX_GROUPS, Group
 from cosched.core.units import MIB, parse_size_mib
 from cosched.jobscript import mapping, values
 from cosched.jobscript.origin import COMMAND_LINE, Origin, shown
-from cosched.jobscript.pbs_lists import ALIASES, OWN_NAMES, RESOURCES, SHAPES, ignore_resource
+from cosched.jobscript.pbs_lists import (
+    ALIASES,
+    FOR_PROCS,
+    OWN_NAMES,
+    RESOURCES,
+    SHAPES,
+    ignore_resource,
+)
 from cosched.jobscript.settings import Said, Settings
 
 _WORD_BYTES = 8
@@ -53,9 +60,10 @@ def read_shape(settings: Settings) -> Shape:
             defaults[key] = given
     said = settings.resources[name] if name else Said("1", COMMAND_LINE)
     shape = Shape(name=name, origin=said.origin)
+    node_ranks, depth = (_for_procs(settings, key, shape) for key in FOR_PROCS)
     with said.origin.reading(name or "select", said.text):
         if name == "procs":
-            shape.groups = [Group(count=values.count(said.text))]
+            shape.groups = _procs(values.count(said.text), node_ranks, depth or 1)
             shape.stated = {"cores"}
             return shape
         text = said.text
@@ -79,9 +87,35 @@ def read_shape(settings: Settings) -> Shape:
     return shape
 
 
+def _for_procs(settings: Settings, key: str, shape: Shape) -> int | None:
+    said = settings.resources.get(key)
+    if not said or (shape.name != "procs" and shape.name and shape.origin.beats(said.origin)):
+        return None
+    with said.origin.reading(key, said.text):
+        if shape.name != "procs":
+            raise BadInputError("it goes with procs= or mppwidth=; or write nodes=N:ppn=N")
+        return values.count(said.text)
+
+
+def _procs(ranks: int, node_ranks: int | None, depth: int) -> list[Group]:
+    if not node_ranks:
+        return [Group(count=ranks, cores=depth)]
+    full, rest = divmod(ranks, node_ranks)
+    return [
+        Group(count=count, ranks=each, cores=each * depth, own_node=True)
+        for count, each in ((full, node_ranks), (1, rest))
+        if count and each
+    ]
+
+
 def _chosen_shape(settings: Settings) -> str | None:
     given = {name: said for name, said in settings.resources.items() if name in SHAPES}
     names = [name for name, said in given.items() if not said.origin.in_script] or list(given)
+    if set(names) == {"nodes", "procs"} and "ncpus" not in settings.resources:
+        # Torque takes both, and people then mean the total.
+        settings.resources["ncpus"] = settings.resources.pop("procs")
+        names.remove("procs")
+        del given["procs"]
     if len(names) > 1:
         first, second = names[:2]
         raise given[second].origin.error(
@@ -111,6 +145,8 @@ def _chunk_fields(settings: Settings, shape: Shape, text: str) -> tuple[int, dic
         if key in (_NODE_RESOURCES if torque else _CHUNK_RESOURCES):
             if fields.setdefault(key, value) != value:
                 raise BadInputError(f"{key} has two values in {shown(text)}; keep one")
+        elif key in ("mics", "nmics") and value.isdigit():
+            settings.node_devices |= {"mic": values.count(value)} if value.strip("0") else {}
         elif key in RESOURCES:
             raise BadInputError(f"{key} is for the whole job; put a comma before it, not a colon")
         elif not equals and re.fullmatch(r"(?![0-9]+$)\w[\w.-]*", key):

@@ -13,21 +13,25 @@ from cosched.jobscript.settings import Said, Settings
 
 SHAPES = ("select", "nodes", "procs")
 AMOUNTS = ("ncpus", "ngpus", "mpiprocs", "ompthreads", "mem", "pmem", "vmem", "pvmem")
-RESOURCES = (*SHAPES, *AMOUNTS, "walltime", "place", "host")
+# With procs=: the ranks on each node, and the cores of each rank.
+FOR_PROCS = ("tpn", "mppdepth")
+RESOURCES = (*SHAPES, *AMOUNTS, *FOR_PROCS, "walltime", "place", "host")
 ALIASES = {"gpus": "ngpus", "gpu": "ngpus", "vnode": "host"}
+# Cray's names. In a chunk, these may be a site's own.
+_CRAY = {"mppwidth": "procs", "size": "procs", "mppnppn": "tpn"}
 OWN_NAMES = {"cores": "ncpus", "memory": "mem", "walltime": "walltime", "gpus": "ngpus"}
 
 # Sizes in the words of other schedulers and sites, with what to write instead.
 _OTHER_SIZES = {
     name: advice
     for names, advice in {
-        "ppn tpn mppnppn nodect": "nodes=N:ppn=N",
+        "ppn mppnppn nodect": "nodes=N:ppn=N",
         "mppwidth size np nprocs ntasks tasks slots": "procs=N",
-        "cpu cpus cores ncores mppdepth": "ncpus=N",
+        "cpu cpus cores ncores": "ncpus=N",
         "memory ram mppmem h_vmem mem_free": "mem=SIZE",
         "time h_rt": "walltime=HH:MM:SS",
         "naccelerators": "ngpus=N, or --device KIND=N",
-        "mics nmics": "--device KIND=N",
+        "mics nmics": "it in a chunk, as in nodes=1:mics=N",
     }.items()
     for name in names.split()
 }
@@ -53,6 +57,8 @@ def add_resources(settings: Settings, text: str, origin: Origin) -> None:
         if mapping.map_resource(settings, name, value, origin, record, OWN_NAMES):
             continue
         name = ALIASES.get(name.lower(), name.lower())
+        if (value or "").isdigit():
+            name = _CRAY.get(name, name)
         if name in RESOURCES:
             if not value:
                 raise BadInputError(f"{name} has no value; write {name}=VALUE")

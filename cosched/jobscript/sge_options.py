@@ -18,7 +18,8 @@ from cosched.jobscript.actions import (
     store,
     switch,
 )
-from cosched.jobscript.origin import Origin, shown
+from cosched.jobscript.options import set_shell
+from cosched.jobscript.origin import Origin
 from cosched.jobscript.settings import Said, Settings
 
 
@@ -39,10 +40,8 @@ def _after(kind: DependencyKind) -> Action:
 
 
 def _shell(settings: Settings, text: str, origin: Origin) -> None:
-    if shell := re.search(r"(?:^|[:,])(/[^,]*)", text):
-        settings.shell = values.shell(shell[1])
-    else:
-        settings.warn(origin, f"-S {shown(text)} is ignored: it is not a full path")
+    """Here a host's name comes before the path."""
+    set_shell(settings, re.sub(r"[\w.-]*:(?=/)", "", text), origin)
 
 
 def _throttle(text: str) -> int | None:

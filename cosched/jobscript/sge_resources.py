@@ -15,7 +15,6 @@ from cosched.core.units import MIB
 from cosched.jobscript import mapping, pbs_chunks, values
 from cosched.jobscript.origin import COMMAND_LINE, Origin, shown
 from cosched.jobscript.pbs_chunks import Shape
-from cosched.jobscript.pbs_lists import ignore_resource
 from cosched.jobscript.settings import Amount, Said, Settings
 
 # Grid Engine's own names, and those that sites commonly add.
@@ -25,7 +24,7 @@ _KINDS = {
         "walltime": "h_rt s_rt d_rt time walltime",
         "memory": "h_vmem s_vmem h_data h_rss mem_free mf m_mem_free virtual_free vf mem memory "
         "rmem tmem vmem mem_req mem_requested mem_token mem_per_core mfree ram ram_free",
-        "gpus": "gpu gpus ngpus num_gpu num_gpus gpu_card",
+        "gpus": "gpu gpus ngpus num_gpu num_gpus gpu_card cuda",
         "gpu_memory": "gpu_mem gpu_memory gpu_ram",
         "slots": "slots s ncpus cores cpus",
         "host": "hostname h",
@@ -35,7 +34,7 @@ _KINDS = {
 }
 _OWN_NAMES = {"cores": "slots", "memory": "mem_free", "walltime": "h_rt", "gpus": "gpu"}
 _MANY_NODES = re.compile(r"mpi|orte|^(ib|rr|dc|dist|fill|round|mvapich|make)")
-_ONE_NODE = re.compile(r"smp|omp|thread|shm|shared|local|serial|single|core|slot|node")
+_ONE_NODE = re.compile(r"smp|omp|openmp|thread|shm|shared|local|serial|single|core|slot|node")
 
 
 def add_resources(settings: Settings, text: str, origin: Origin) -> None:
@@ -60,8 +59,10 @@ def add_resources(settings: Settings, text: str, origin: Origin) -> None:
             raise BadInputError(f"{shown(name)} is not a resource; did you mean {meant}?")
         elif hidden := re.search(rf"[:;\s]({'|'.join(_KINDS)})=", value or ""):
             raise BadInputError(f"{hidden[1]} is inside the value of {name}; put a comma before it")
+        elif not re.fullmatch(r"[a-z][\w.-]*", name):
+            raise BadInputError(f"{shown(name)} is not a resource; write NAME=VALUE, as in gpu=1")
         else:
-            ignore_resource(settings, name, value, origin)
+            settings.warn(origin, f"the resource {shown(name)} is ignored")
 
 
 def _mistyped(name: str) -> str | None:
@@ -87,6 +88,8 @@ def _record(settings: Settings, origin: Origin, name: str, text: str) -> None:
                 settings.exclusive = values.boolean(text)
             case _ if re.fullmatch(r"[\w.-]+", text):
                 settings.hosts = [values.label(text)]
+            case _ if re.fullmatch(r"(?:![\w.-]+(?:&|\Z)){1,1000}", text):
+                settings.excluded_hosts = frozenset(map(values.label, re.findall("[^!&]+", text)))
             case _:
                 settings.warn(origin, f"{name}={shown(text)} is ignored: it is not one host")
 
@@ -143,6 +146,8 @@ def sge_shape(settings: Settings, least_nodes: int) -> Shape:
     shape = Shape(name="-pe", origin=origin, stated={"cores"}, counted=asked is not None)
     if "gpus" in settings.said:
         shape.stated.add("gpus")
+    elif asked and "gpu" in (asked.model or "").lower():
+        settings.warn(origin, "a parallel environment gives cores alone; -l gpu=N asks for GPUs")
     host = next(iter(settings.hosts), None)
     if many and not (node_slots or gpus or settings.node_devices):
         shape.groups = [Group(count=slots, memory_mib=slot_mib or None, host=host)]

@@ -129,7 +129,7 @@ def _count(settings: Settings, shape: Shape, name: str, field: str) -> _Total | 
         return None
     with said.origin.reading(name, said.text):
         amount = values.integer(said.text, 0 if field == "gpus" else 1, MAX_COUNT)
-    return _against_chunks(_Total(name, amount, said.origin), shape, field)
+    return _against_chunks(settings, _Total(name, amount, said.origin), shape, field)
 
 
 def _memory(settings: Settings, shape: Shape) -> _Total | None:
@@ -148,10 +148,10 @@ def _memory(settings: Settings, shape: Shape) -> _Total | None:
     for other in candidates:
         if other is not chosen and not chosen.origin.beats(other.origin):
             settings.warn(other.origin, f"{other.name} is ignored: {chosen.name} sets the memory")
-    return _against_chunks(chosen, shape, "memory_mib")
+    return _against_chunks(settings, chosen, shape, "memory_mib")
 
 
-def _against_chunks(total: _Total, shape: Shape, field: str) -> _Total | None:
+def _against_chunks(settings: Settings, total: _Total, shape: Shape, field: str) -> _Total | None:
     """The total, unless the chunks have already settled that amount."""
     if field not in shape.stated or total.origin.beats(shape.origin):
         return total
@@ -159,7 +159,13 @@ def _against_chunks(total: _Total, shape: Shape, field: str) -> _Total | None:
         return None
     each = {getattr(group, field) for group in shape.groups}
     whole = getattr(Request(groups=tuple(shape.groups)), field)
-    if total.amount != whole and each != {total.amount}:
+    if shape.name == "nodes" and field == "cores" and total.amount < whole:
+        # Torque pays no heed to it, so the script ran at the larger size.
+        if each != {total.amount}:
+            settings.warn(
+                total.origin, f"{total.amount} cores are fewer than nodes= gives: {whole}"
+            )
+    elif total.amount != whole and each != {total.amount}:
         raise total.origin.error(
             f"{total.name} disagrees with the amount in {shape.name}= ({shape.origin}); keep one"
         )

@@ -1,6 +1,7 @@
 """Short ways to parse a submission."""
 
 import shlex
+from functools import partial
 
 import pytest
 
@@ -16,6 +17,7 @@ def submit(line="", script="true\n", **overrides) -> Submission:
         "environment": {},
         "cwd": b"/proj/run",
         "home": b"/home/ada",
+        "user": b"ada",
         "umask": 0o027,
         "read_stdin": lambda: data,
     }
@@ -23,9 +25,12 @@ def submit(line="", script="true\n", **overrides) -> Submission:
     return parse_submission(argv, **context | overrides)
 
 
-def pbs(*directives: str) -> str:
+def script_of(prefix: str, *directives: str) -> str:
     """A script whose first directive is on line 2."""
-    return "#!/bin/sh\n" + "".join(f"#PBS {line}\n" for line in directives) + "./solver\n"
+    return "#!/bin/sh\n" + "".join(f"{prefix} {line}\n" for line in directives) + "./solver\n"
+
+
+pbs, slurm, sge = (partial(script_of, prefix) for prefix in ("#PBS", "#SBATCH", "#$"))
 
 
 def totals(line="", script="true\n") -> tuple:

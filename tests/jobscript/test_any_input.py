@@ -7,10 +7,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from cosched.core.errors import BadInputError
-from cosched.jobscript import HelpRequested, dry_run_fields
+from cosched.jobscript import HelpRequested, VersionRequested, dry_run_fields
 from cosched.jobscript.options import OPTIONS
 from cosched.jobscript.pbs_lists import RESOURCES
-from jobscript.submitting import pbs, submit
+from cosched.jobscript.sge_options import SGE_OPTIONS
+from cosched.jobscript.slurm_options import SLURM_OPTIONS
+from jobscript.submitting import pbs, sge, slurm, submit
 
 seeded = settings(
     derandomize=True,
@@ -26,6 +28,7 @@ PIECES = [
     *":,+=%@#$/\\\"' -.~\0\n\u2013\u00b2\udce9",
     *RESOURCES,
     *("ppn", "depend", "pack", "%x", "$PBS_JOBID", "x" * 300),
+    *("gpu", "gpu:", "B:", "now", "n[1-3]", "ALL", "h_vmem=", "h_rt=", "smp ", "mpi ", "y"),
 ]
 noise = st.lists(st.sampled_from(PIECES), max_size=6).map("".join) | st.text(max_size=6)
 options = st.tuples(st.sampled_from(sorted(OPTIONS)), noise)
@@ -55,10 +58,10 @@ long_sizes = st.tuples(
 ) | st.sampled_from([("--mem", "1G"), ("--gpus", "0.5"), ("--device", "fpga=1000")])
 
 
-def check(pairs, script):
+def check(pairs, script, command="submit"):
     try:
-        job = submit([word for pair in pairs for word in pair if word], script)
-    except HelpRequested:
+        job = submit([word for pair in pairs for word in pair if word], script, command=command)
+    except (HelpRequested, VersionRequested):
         return
     except BadInputError as error:
         assert str(error).isprintable()  # noqa: PT017
@@ -92,3 +95,46 @@ def test_any_bytes(start, rest):
 @given(st.lists(resources | long_sizes, max_size=3), st.lists(resources, max_size=3))
 def test_any_mixture_of_sizes(pairs, directives):
     check(pairs, pbs(*map(" ".join, directives)))
+
+
+slurm_options = st.tuples(st.sampled_from(sorted(SLURM_OPTIONS)), noise)
+
+
+@seeded
+@given(st.lists(slurm_options, max_size=1), st.lists(slurm_options.map(" ".join), max_size=2))
+def test_any_sbatch_options(pairs, directives):
+    check(pairs, slurm(*directives).encode(errors="surrogateescape"), "sbatch")
+
+
+@seeded
+@given(st.lists(st.tuples(st.sampled_from(sorted(SGE_OPTIONS)), noise).map(" ".join), max_size=3))
+def test_any_grid_engine_flags(directives):
+    check([], sge(*directives).encode(errors="surrogateescape"))
+
+
+SLURM_COUNTS = ["nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "gpus", "gpus-per-node"]
+SLURM_COUNTS += ["gpus-per-task", "cpus-per-gpu", "mem", "mem-per-cpu", "mincpus"]
+
+
+@seeded
+@given(st.dictionaries(st.sampled_from(SLURM_COUNTS), st.integers(1, 9), min_size=1, max_size=5))
+def test_a_slurm_job_is_refused_or_gets_all_that_it_asked_for(asked):
+    try:
+        job = submit("", slurm(*(f"--{name}={number}" for name, number in asked.items())))
+    except BadInputError:
+        return
+    for request in (job.spec.request, *map(job.on_nodes, job.size.node_choices)):
+        assert request.ranks == asked.get("ntasks", request.ranks)
+        assert request.gpus >= asked.get("gpus", 0)
+        if not job.spec.warnings:
+            assert request.gpus == asked.get("gpus", request.gpus)
+            assert request.nodes == asked.get("nodes", request.nodes)
+        for group in request.groups:
+            assert group.cores >= group.ranks * asked.get("cpus-per-task", 1)
+            assert group.cores >= group.gpus * asked.get("cpus-per-gpu", 0)
+            assert group.gpus >= group.ranks * asked.get("gpus-per-task", 0)
+            assert group.gpus >= asked.get("gpus-per-node", 0)
+            assert group.memory_mib == asked.get("mem") or (
+                group.memory_mib == group.cores * asked["mem-per-cpu"]
+            )
+            assert group.own_node or not asked.keys() & {"mem", "gpus-per-node", "mincpus"}
