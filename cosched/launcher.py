@@ -2,6 +2,8 @@
 
 The call goes through this node's agent and the daemon to HOST's agent. It is safe to repeat, so
 a restart of any of the three only delays the answer. The command's output goes to the job's log.
+
+`launcher --serve-step` is how `cosched run` starts its own server with the node's Python.
 """
 
 import os
@@ -38,6 +40,10 @@ def run(words: list[str]) -> int:
 
 
 def main() -> int:
+    if sys.argv[1:] == ["--serve-step"]:
+        from cosched.steps.server import serve
+
+        return serve()
     try:
         return run(sys.argv[1:])
     except CoschedError as error:

@@ -21,6 +21,7 @@ class Command(NamedTuple):
 SECTIONS = {
     "Jobs": {
         "submit": Command("cosched.cli.submit", "queue a script or a command"),
+        "run": Command("cosched.steps.command", "start tasks across a job, or in a new one"),
         "jobs": Command("cosched.cli.jobs", "list jobs"),
         "why": Command("cosched.cli.jobs", "explain why a job waits, or how it ended"),
         "logs": Command("cosched.cli.logs", "print or follow a job's output"),
@@ -29,11 +30,13 @@ SECTIONS = {
         "hold": Command("cosched.cli.control", "keep jobs from starting"),
         "release": Command("cosched.cli.control", "let held jobs start"),
         "requeue": Command("cosched.cli.control", "stop running jobs and queue them again"),
+        "alter": Command("cosched.cli.alter", "change a job that is already queued"),
+        "signal": Command("cosched.cli.control", "send a signal to running jobs"),
         "status": Command("cosched.cli.status", "show who has which cores and GPUs"),
-        "shims": Command("cosched.cli.shims", "put qsub, qstat and qdel in a folder"),
+        "shims": Command("cosched.cli.shims", "put sbatch, srun, qsub and their kin in a folder"),
     },
     "A cluster on this machine": {
-        "up": Command("cosched.cli.personal", "start it, or restart what has died"),
+        "up": Command("cosched.cli.personal", "start it, here or across a Slurm or PBS allocation"),
         "down": Command("cosched.cli.personal", "stop it"),
         "demo": Command("cosched.demo.tour", "run MPI, threaded and GPU jobs side by side"),
     },

@@ -1,0 +1,143 @@
+"""srun, salloc and pbsdsh."""
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from cosched import __version__
+from cosched.cli.arguments import Parser
+from cosched.core.errors import BadInputError
+from cosched.core.request import MAX_COUNT
+from cosched.jobscript import values
+from cosched.net.views import JobView
+from cosched.steps.launch import own_job, run_in_job, run_in_new_job
+from cosched.steps.layout import Wishes
+from cosched.steps.options import StepOptions
+from cosched.steps.process import shell_status
+from cosched.steps.slurm_options import SALLOC, SRUN, CommandLine, Row, split, usage
+from cosched.steps.slurm_values import patience_s, step_options
+
+_SRUN = "Start a command as tasks across the job. Outside a job, wait for one first."
+_SALLOC = "Wait for a job, and run a command or a shell here, from which srun and mpirun use it."
+_MPI_TYPES = "MPI plugin types are...\n\tnone\n\tpmi2\n\tpmix"
+
+
+def srun(argv: list[str]) -> int:
+    line = split(argv, "srun", SRUN)
+    if _only_prints(line, "srun", _SRUN, SRUN):
+        return 0
+    if line.own.get("--mpi") == "list":
+        print(_MPI_TYPES)
+        return 0
+    testing = "--test-only" in line.own
+    if not (testing or (line.command and line.command[0])):
+        raise BadInputError("no command is given; see srun --help")
+    command = line.command or ["true"]
+    options = step_options(line.own, command, os.environ)
+    if options.job or own_job():
+        if testing:
+            raise BadInputError("--test-only is for a new job, and this step has one")
+        return run_in_job(options)
+    if "--relative" in line.own:
+        raise BadInputError("--relative counts a job's nodes, so it works only inside one")
+    from cosched.cli.submit import read_submission
+
+    submission = read_submission([*line.job, "--", *command], "srun")
+    if testing or submission.dry_run:
+        from cosched.cli.dry_run import show
+
+        show(submission)
+        return 0
+    return run_in_new_job(options, submission)
+
+
+def salloc(argv: list[str]) -> int:
+    line = split(argv, "salloc", SALLOC)
+    if _only_prints(line, "salloc", _SALLOC, SALLOC):
+        return 0
+    from cosched.cli.dry_run import show
+    from cosched.cli.submit import read_submission
+    from cosched.steps.interactive import run_beside
+
+    command = ["--", *line.command] if line.command else []
+    submission = read_submission([*line.job, *command], "salloc")
+    if submission.dry_run:
+        show(submission)
+        return 0
+    options = StepOptions(program="salloc", quiet="--quiet" in line.own)
+    if "--immediate" in line.own:
+        options.patience_s = patience_s(line.own["--immediate"])
+    return run_beside(options, submission)
+
+
+def _only_prints(line: CommandLine, program: str, summary: str, table: tuple[Row, ...]) -> bool:
+    if "--help" in line.own:
+        print(usage(program, summary, table))
+    elif "--version" in line.own:
+        print(f"cosched {__version__}")
+    return "--help" in line.own or "--version" in line.own
+
+
+def pbsdsh(argv: list[str]) -> int:
+    parser = _pbsdsh_parser()
+    arguments = parser.parse_args(argv)
+    command = arguments.command[arguments.command[:1] == ["--"] :]
+    if not command or not command[0]:
+        parser.error("no command is given")
+    if not own_job():
+        raise BadInputError("this works only inside a job")
+    options = StepOptions(
+        program="pbsdsh",
+        argv=tuple(map(os.fsencode, command)),
+        binding="none",
+        mpi="none",
+        stdin=os.fsencode(os.devnull),
+        directory=os.path.expanduser(b"~"),
+    )
+
+    def choose(job: JobView) -> None:
+        slots = [share.node for share in job.allocation for _ in range(share.ranks)]
+        options.slots = _chosen_slots(arguments, slots)
+        hosts = tuple(slots[slot] for slot in options.slots)
+        options.wishes = Wishes(hosts=hosts, arbitrary=True, overlap=True, overcommit=True)
+        if arguments.s and len(hosts) > 1:
+            itself = [sys.executable, "-E", "-P", "-m", "cosched.compat", "pbsdsh"]
+            codes = [subprocess.call([*itself, f"-n{n}", "--", *command]) for n in options.slots]
+            sys.exit(max(map(shell_status, codes)))
+
+    return run_in_job(options, choose)
+
+
+def _chosen_slots(arguments: argparse.Namespace, slots: list[str]) -> tuple[int, ...]:
+    """Lines of the job's node file. Counts and numbers past its end start again at the top."""
+    if arguments.n is not None:
+        return (values.integer(arguments.n, 0, MAX_COUNT) % len(slots),)
+    if arguments.h is not None:
+        # The node file holds addresses, in the same order.
+        nodefile = Path(os.environ.get("COSCHED_NODEFILE", os.devnull)).read_text().split()
+        for names in (slots, nodefile):
+            if arguments.h in names:
+                return (names.index(arguments.h),)
+        raise BadInputError(f"{arguments.h} is not one of the job's nodes")
+    if arguments.u:
+        return tuple(slots.index(node) for node in dict.fromkeys(slots))
+    copies = values.count(arguments.c) if arguments.c is not None else len(slots)
+    return tuple(copy % len(slots) for copy in range(copies))
+
+
+def _pbsdsh_parser() -> Parser:
+    parser = Parser("pbsdsh", "Run a command once for each line of the job's node file.")
+    # Torque's -h names a host.
+    parser.conflict_handler = parser._optionals.conflict_handler = "resolve"
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("-c", metavar="COPIES", help="this many copies")
+    where.add_argument("-n", metavar="INDEX", help="only on this line, counted from 0")
+    where.add_argument("-u", action="store_true", help="once on each node")
+    parser.add_argument("-h", metavar="HOST", help="once, on this node")
+    parser.flag("-s", help="one after another")
+    for flag in ("-o", "-e", "-E", "-v"):
+        parser.flag(flag, help=argparse.SUPPRESS)
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND")
+    return parser

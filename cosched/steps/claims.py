@@ -1,0 +1,71 @@
+"""Which of a job's cores and GPUs its steps are using. Kept in TMPDIR on the job's first node.
+
+A claim is a file that stays locked for as long as its process lives, so none is ever left stale.
+"""
+
+import fcntl
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from cosched.core.attempt import Share
+from cosched.steps.layout import Layout, Part, Wishes, place
+
+_RETRY_S = 0.05
+
+
+class Claims:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def take(
+        self, shares: Sequence[Share], wishes: Wishes, on_wait: Callable[[], None]
+    ) -> tuple[int, Layout]:
+        """Blocks until the step fits. Returns its number, and holds its place until exit."""
+        if granted := self._attempt(shares, wishes):
+            return granted
+        on_wait()
+        # Of the steps that want the same, one looks and the rest sleep on this lock.
+        with self._locked(f"line-{zlib.crc32(msgspec.msgpack.encode(wishes))}"):
+            while not (granted := self._attempt(shares, wishes)):
+                time.sleep(_RETRY_S)
+        return granted
+
+    def _attempt(self, shares: Sequence[Share], wishes: Wishes) -> tuple[int, Layout] | None:
+        with self._locked("count") as count:
+            layout = place(shares, wishes, list(self._in_use()))
+            if layout is None:
+                return None
+            # A byte for each step so far: there is nothing to parse, or to be cut short.
+            number = count.tell()
+            count.write(b".")
+            if not (wishes.overlap or wishes.overcommit):
+                claim = os.open(self._folder / f"claim-{number}", os.O_WRONLY | os.O_CREAT, 0o600)
+                fcntl.flock(claim, fcntl.LOCK_EX)
+                with open(claim, "wb", closefd=False) as file:
+                    file.write(msgspec.msgpack.encode(layout))
+        return number, layout
+
+    def _in_use(self) -> Iterator[Part]:
+        for path in self._folder.glob("claim-*"):
+            with path.open("rb") as claim:
+                try:
+                    fcntl.flock(claim, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    yield from msgspec.msgpack.decode(claim.read(), type=Layout)
+                else:
+                    path.unlink()
+
+    @contextmanager
+    def _locked(self, name: str) -> Iterator[BinaryIO]:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (self._folder / name).open("ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.seek(0, 2)
+            yield file

@@ -1,0 +1,210 @@
+"""What the command that runs a step and its servers say to each other. Nothing is ever lost."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from cosched.core.attempt import Share
+from cosched.steps.layout import Layout, Wishes
+
+# Neither side sends more output or input than this ahead of what the other has dealt with.
+WINDOW_BYTES = 256 << 10
+CHUNK_BYTES = 64 << 10
+# In an allocation's TMPDIR: the pipe that keeps it alive.
+HOLD_PIPE = ".cosched-client"
+
+Environment = dict[bytes, bytes]
+# Whether a task never called MPI_Init through PMI, is past it, or is past MPI_Finalize too.
+MpiState = Literal["outside", "inside", "finished"]
+
+
+class Variables(Struct, frozen=True):
+    """What the agent sets for a job."""
+
+    job: dict[str, str]
+    node: dict[str, str]
+
+    @classmethod
+    def here(cls) -> "Variables":
+        """Raises `KeyError` or `OSError` outside a job."""
+        import json  # It lets a name through that is not UTF-8.
+
+        text = Path(os.environ["COSCHED_NODEFILE"]).with_name("variables").read_bytes()
+        return msgspec.convert(json.loads(text), cls)
+
+    @property
+    def steps_folder(self) -> Path:
+        return Path(self.node["TMPDIR"], ".cosched-steps")
+
+
+def encoded(variables: dict[str, str]) -> Environment:
+    return {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+
+
+class Task(Struct, frozen=True, kw_only=True):
+    rank: int
+    argv: tuple[bytes, ...]
+    variables: Environment
+    # Positions among the job's cores here, neighbours together. With none, it may use them all.
+    cores: tuple[int, ...] = ()
+    # Files on the node. None is the command's own stream.
+    stdin: bytes | None = None
+    stdout: bytes | None = None
+    stderr: bytes | None = None
+
+
+class Terminal(Struct, frozen=True):
+    # As `termios` gives them.
+    modes: list[Any]
+    size: tuple[int, int]
+
+
+class World(Struct, frozen=True):
+    """Makes the tasks one MPI world."""
+
+    name: str
+    # For each rank, its node's position in the step.
+    node_of_rank: tuple[int, ...]
+    # For Open MPI: its launcher, and each node's address.
+    mpirun: bytes | None = None
+    addresses: tuple[str, ...] = ()
+
+
+class _Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Hello(_Message, frozen=True):
+    node: str
+    job_variables: Environment
+    node_variables: Environment
+
+
+class Held(_Message, frozen=True):
+    """To `Hold`."""
+
+
+class Waiting(_Message, frozen=True):
+    """Other steps have what a `Claim` needs."""
+
+
+class Claimed(_Message, frozen=True):
+    number: int
+    layout: Layout
+
+
+class Output(_Message, frozen=True):
+    # None for mpirun's own.
+    rank: int | None
+    stream: Literal[1, 2]
+    data: bytes
+
+
+class Fed(_Message, frozen=True):
+    """Totals of the input that has arrived, and that the fastest task has taken."""
+
+    received_bytes: int
+    taken_bytes: int
+
+
+class Joined(_Message, frozen=True):
+    """A task has called MPI_Init through PMI, and will wait for all the others."""
+
+
+class Fence(_Message, frozen=True):
+    """Up: all of a node's ranks are at PMI's barrier, with these news. Down: all nodes' are."""
+
+    entries: dict[bytes, bytes]
+
+
+class Exited(_Message, frozen=True):
+    rank: int
+    # Negative for a signal.
+    code: int
+    mpi: MpiState = "outside"
+
+
+class Failed(_Message, frozen=True):
+    """The step cannot go on."""
+
+    message: str
+    status: int = 1
+
+
+class Signal(_Message, frozen=True):
+    """Down: for every task. Up: the scheduler sent it to the job's steps."""
+
+    number: int
+
+
+class Ending(_Message, frozen=True):
+    """The job is being ended, and every process of it on this node has had SIGTERM."""
+
+
+class Done(_Message, frozen=True):
+    """The node's tasks have exited, and all their output is sent."""
+
+
+class Hold(_Message, frozen=True):
+    """Keep the allocation alive for as long as this connection lasts."""
+
+
+class Claim(_Message, frozen=True):
+    """To the job's first node, from a command that runs elsewhere."""
+
+    shares: tuple[Share, ...]
+    wishes: Wishes
+
+
+class Start(_Message, frozen=True, kw_only=True):
+    tasks: tuple[Task, ...]
+    environment: Environment
+    # Where programs are looked for, whatever the environment exports.
+    path: bytes
+    directory: bytes
+    # If not, and the node lacks it, tasks start in TMPDIR.
+    directory_required: bool
+    umask: int
+    # Soft limits, by resource.
+    limits: dict[int, int]
+    # Whether `Task.cores` count the job's CPUs in the order of their ids.
+    cores_by_id: bool
+    # The tasks' files that are emptied first.
+    emptied: tuple[bytes, ...]
+    whole_lines: bool
+    # Output goes through a pseudo-terminal, which makes C's stdio flush each line.
+    unbuffered: bool
+    # For rank 0.
+    terminal: Terminal | None
+    world: World | None
+
+
+class Input(_Message, frozen=True):
+    # Empty at its end.
+    data: bytes
+
+
+class Written(_Message, frozen=True):
+    size_bytes: int
+
+
+class Resize(_Message, frozen=True):
+    size: tuple[int, int]
+
+
+class Ping(_Message, frozen=True):
+    pass
+
+
+class Bye(_Message, frozen=True):
+    # What a held allocation exits with.
+    status: int
+
+
+Upward = (
+    Hello | Waiting | Claimed | Output | Fed | Joined | Fence | Exited | Failed | Signal | Ending
+) | (Held | Done)
+Downward = Hold | Claim | Start | Input | Written | Resize | Fence | Signal | Ping | Bye

@@ -1,0 +1,50 @@
+"""What a step is to be, whichever command asked for it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from cosched.steps.layout import Wishes
+
+# A file's pattern; one task's number; or None for all tasks, through the command's own stream.
+Redirection = bytes | int | None
+
+
+@dataclass(kw_only=True)
+class StepOptions:
+    # What messages start with, and whose variables tasks get beside cosched's own.
+    program: str = "cosched"
+    argv: tuple[bytes, ...] = ()
+    # Commands for single ranks, which `argv` then only adds to. None stands for all the others.
+    programs: list[tuple[list[int] | None, list[bytes]]] = field(default_factory=list)
+    wishes: Wishes = field(default_factory=Wishes)
+    job: str | None = None
+    # Tasks keep to their own cores even where the step leaves some of the node's unused.
+    exact: bool = False
+    # "auto" binds if the step is exact or fills the node. A list gives each task's CPUs in turn.
+    binding: Literal["auto", "cores", "none"] | list[tuple[int, ...]] = "auto"
+    # Each task's GPUs in turn, or how many tasks share one; None binds as the request does.
+    gpu_binding: Literal["none"] | list[tuple[int, ...]] | int | None = None
+    hide_gpus: bool = False
+    mpi: Literal["auto", "pmix", "none"] = "auto"
+    stdin: Redirection = None
+    stdout: Redirection = None
+    stderr: Redirection = None
+    append: bool = False
+    label: bool = False
+    unbuffered: bool = False
+    pty: bool = False
+    directory: bytes | None = None
+    # Whether tasks get the caller's environment. They get `exported` in any case.
+    export_all: bool = True
+    exported: dict[bytes, bytes] = field(default_factory=dict)
+    # SLURM_NTASKS and its kin keep the job's values.
+    keep_job_counts: bool = False
+    # For pbsdsh, each task's line in the job's node file.
+    slots: tuple[int, ...] = ()
+    kill_on_failure: bool = False
+    # The other tasks are ended this long after the first exits.
+    wait_s: int | None = None
+    time_s: int | None = None
+    # How long it may wait for an allocation, or for other steps.
+    patience_s: int | None = None
+    quiet: bool = False

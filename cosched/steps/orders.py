@@ -1,0 +1,166 @@
+"""Works out what each of a step's nodes is to start."""
+
+import os
+import resource
+from typing import NamedTuple
+
+from cosched.core.errors import BadInputError
+from cosched.steps.layout import Layout, Part
+from cosched.steps.messages import Environment, Hello, Start, Task, Terminal, World
+from cosched.steps.options import StepOptions
+from cosched.steps.redirection import Redirections
+from cosched.steps.session import Session
+from cosched.steps.variables import StepVariables, visible_gpus, without_rank
+
+_LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK")
+
+
+class Caller(NamedTuple):
+    """What tasks take over from the process that asks for them."""
+
+    environment: Environment
+    directory: bytes
+    umask: int
+    limits: dict[int, int]
+
+    @classmethod
+    def now(cls) -> "Caller":
+        try:
+            directory = os.getcwdb()
+        except FileNotFoundError:
+            raise BadInputError(
+                "the current directory has been removed; change to another"
+            ) from None
+        os.umask(umask := os.umask(0))
+        kinds = (getattr(resource, f"RLIMIT_{name}") for name in _LIMITS)
+        limits = {kind: resource.getrlimit(kind)[0] for kind in kinds}
+        return cls(dict(os.environb), directory, umask, limits)
+
+
+def make_orders(
+    session: Session,
+    options: StepOptions,
+    caller: Caller,
+    claimed: tuple[int, Layout],
+    terminal: Terminal | None,
+) -> tuple[dict[str, Start], Redirections]:
+    """Each node of the layout has said hello."""
+    number, layout = claimed
+    job = session.job
+    directory = os.path.join(caller.directory, options.directory or b"").rstrip(b"/") or b"/"
+    greeter = session.hellos.get(session.head) or session.hellos[layout[0].node]
+    variables = StepVariables(
+        options, job, number, layout, caller.environment, greeter.job_variables
+    )
+    files = Redirections(options, job, number, layout, directory)
+    commands = {rank: _command(options, rank) for part in layout for rank in part.ranks}
+    world = _world(session, options, caller._replace(directory=directory), layout, commands)
+    job_cores = {share.node: len(share.cores) for share in job.allocation}
+    orders = {}
+    for position, part in enumerate(layout):
+        hello = session.hellos[part.node]
+        tasks = tuple(
+            Task(
+                rank=rank,
+                argv=commands[rank],
+                variables=variables.of_task(part, local) | _gpus(options, hello, part, local),
+                cores=_cores(options, part, local, job_cores[part.node]),
+                stdin=files.input(rank),
+                stdout=files.output(rank, 1),
+                stderr=files.output(rank, 2),
+            )
+            for local, rank in enumerate(part.ranks)
+        )
+        paths = {path for task in tasks for path in (task.stdout, task.stderr) if path}
+        environment = variables.of_node(position, hello)
+        orders[part.node] = Start(
+            tasks=tasks,
+            environment=environment,
+            path=environment.get(b"PATH") or caller.environment.get(b"PATH", os.defpath.encode()),
+            directory=directory,
+            directory_required=options.directory is not None,
+            umask=caller.umask,
+            limits=caller.limits,
+            cores_by_id=isinstance(options.binding, list),
+            emptied=tuple(filter(files.is_emptied, paths)),
+            whole_lines=len(commands) > 1 and not (options.unbuffered or options.pty),
+            unbuffered=options.unbuffered,
+            terminal=terminal,
+            world=world,
+        )
+    return orders, files
+
+
+def _command(options: StepOptions, rank: int) -> tuple[bytes, ...]:
+    for ranks, words in options.programs:
+        if ranks is None or rank in ranks:
+            task, offset = b"%d" % rank, b"%d" % (ranks.index(rank) if ranks else rank)
+            return *(w.replace(b"%t", task).replace(b"%o", offset) for w in words), *options.argv
+    if options.programs:
+        raise BadInputError(f"--multi-prog: the file names no program for task {rank}")
+    return options.argv
+
+
+def _cores(options: StepOptions, part: Part, local_rank: int, job_cores: int) -> tuple[int, ...]:
+    binding = options.binding
+    if isinstance(binding, list):
+        chosen = binding[local_rank % len(binding)]
+        if max(chosen) >= job_cores:
+            raise BadInputError(
+                f"--cpu-bind names CPU {max(chosen)}, but the job has {job_cores} on {part.node}, "
+                "which are counted from 0"
+            )
+        return chosen
+    # A step that leaves cores over may use them all, as in Slurm, and so may a shell.
+    fills_node = len(part.cores) == job_cores
+    if binding == "none" or (
+        binding == "auto" and (options.pty or not (options.exact or fills_node))
+    ):
+        return ()
+    return part.cores[local_rank * part.cores_per_task :][: part.cores_per_task]
+
+
+def _gpus(options: StepOptions, hello: Hello, part: Part, local_rank: int) -> Environment:
+    binding, each = options.gpu_binding, options.wishes.gpus_per_task
+    in_job = hello.node_variables.get(b"CUDA_VISIBLE_DEVICES", b"")
+    if binding == "none" or options.hide_gpus or not in_job or not (binding or each):
+        return {}
+    usable = part.gpus or range(in_job.count(b",") + 1)
+    if isinstance(binding, list):
+        chosen = binding[local_rank % len(binding)]
+        if max(chosen) >= len(usable):
+            raise BadInputError(
+                f"--gpu-bind names GPU {max(chosen)}, but the step has {len(usable)} on "
+                f"{part.node}, which are counted from 0"
+            )
+        return visible_gpus(hello, [usable[position] for position in chosen])
+    if binding:
+        return visible_gpus(hello, [usable[local_rank // binding % len(usable)]])
+    return visible_gpus(hello, usable[local_rank * each :][:each])
+
+
+def _world(
+    session: Session,
+    options: StepOptions,
+    caller: Caller,
+    layout: Layout,
+    commands: dict[int, tuple[bytes, ...]],
+) -> World | None:
+    """A lone task is the right world as it is, and so is a shell among tasks that end at once."""
+    if options.mpi == "none" or len(commands) == 1:
+        return None
+    if options.pty and os.path.basename(commands[0][0]).endswith(b"sh") and len(commands[0]) < 3:
+        return None
+    from cosched.steps.mpi_detection import find_mpirun
+
+    words = list(dict.fromkeys(word for argv in commands.values() for word in argv))
+    environment = without_rank(caller.environment) | options.exported
+    mpirun = session.loop.wait_for(
+        lambda: find_mpirun(words, environment, caller.directory, asked_for=options.mpi == "pmix")
+    )
+    addresses: tuple[str, ...] = ("localhost",)
+    if mpirun and len(layout) > 1:
+        addresses = tuple(session.address(part.node) for part in layout)
+    node_of = {rank: position for position, part in enumerate(layout) for rank in part.ranks}
+    nodes = tuple(node_of[rank] for rank in range(len(node_of)))
+    return World(f"cosched-{os.urandom(8).hex()}", nodes, mpirun, addresses)

@@ -1,0 +1,88 @@
+"""What a step's processes ask of the kernel, and which signals a step passes on."""
+
+import ctypes
+import os
+import resource
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+
+# Supervisors send a signal for a job's steps to the processes of this name.
+STEP_PROCESS_NAME = b"cosched-run"
+PASSED_ON = (
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGTERM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGALRM,
+    signal.SIGURG,
+    signal.SIGXCPU,
+    *range(signal.SIGRTMIN, signal.SIGRTMAX + 1),
+)
+# These are meant to end a command.
+ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None).prctl
+_UNUSED = (ctypes.c_ulong(0),) * 3
+
+
+def take_step_name() -> None:
+    _prctl(_PR_SET_NAME, ctypes.c_char_p(STEP_PROCESS_NAME), *_UNUSED)
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), *_UNUSED)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), *_UNUSED)
+
+
+def on_signals_to_pass_on(
+    register: Callable[[int, Callable[[int], None]], None], callback: Callable[[int], None]
+) -> None:
+    """Under nohup, a hang-up stays ignored."""
+    for number in PASSED_ON:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            register(number, callback)
+
+
+def forget_signal_handlers() -> None:
+    """In a forked child."""
+    signal.set_wakeup_fd(-1)
+    for number in CATCHABLE:
+        with suppress(OSError):
+            signal.signal(number, signal.SIG_DFL)
+
+
+def has_the_terminal() -> bool:
+    """Whether a Ctrl-C comes to this process."""
+    for descriptor in (0, 1, 2):
+        with suppress(OSError):
+            return os.tcgetpgrp(descriptor) == os.getpgrp()
+    return False
+
+
+def allow_many_files() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def close_all_but(*kept: int) -> None:
+    first = 0
+    for descriptor in [*sorted(kept), os.sysconf("SC_OPEN_MAX")]:
+        if first < descriptor:
+            os.closerange(first, descriptor)
+        first = descriptor + 1
+
+
+def shell_status(code: int) -> int:
+    """A negative code is a signal."""
+    return code if code >= 0 else 128 - code

@@ -1,0 +1,219 @@
+"""srun's and salloc's command lines. What is not a step's own goes to sbatch's table."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cosched.core.errors import BadInputError
+from cosched.jobscript import values
+from cosched.jobscript.origin import shown
+from cosched.jobscript.slurm_arguments import HETEROGENEOUS
+from cosched.jobscript.slurm_options import ABBREVIABLE, SLURM_OPTIONS
+
+
+class Row(NamedTuple):
+    # The spellings, of which the last is the option's name.
+    flags: str
+    # Empty for an option that takes none, and in brackets for one that takes it only glued on.
+    value: str = ""
+    help: str = ""
+    # Why it is not supported, if it is not.
+    refusal: str = ""
+    # Outside a job, it also goes into the job's request.
+    sizes_job: bool = False
+
+
+def _both(flags: str, value: str, help: str = "") -> Row:
+    return Row(flags, value, help, sizes_job=True)
+
+
+def _refused(flags: str, value: str, why: str) -> Row:
+    return Row(flags, value, refusal=why)
+
+
+_IN_THE_COMMAND = "run it from the command itself"
+_SHARED = "programs are not copied; the nodes share a file system"
+_COMMON = (
+    Row("-I --immediate", "[SECONDS]", "Give up if it cannot start in this time (default 1)"),
+    Row("-Q --quiet", "", "Do not say when it waits"),
+    Row("-h --usage --help", "", "Show this help"),
+    Row("-V --version", "", "Show the version"),
+    _refused("--x11", "[NODES]", "X11 is not forwarded"),
+)
+SALLOC = (
+    *_COMMON,
+    Row("-K --kill-command", "[SIGNAL]"),
+    _refused(
+        "--no-shell", "", "an allocation ends with salloc; sbatch --wrap 'sleep 1d' holds one"
+    ),
+)
+SRUN = (
+    _both("-n --ntasks", "N", "Tasks (default: the job's)"),
+    _both("-N --nodes", "N[-N]", "Nodes"),
+    _both("--tasks-per-node --ntasks-per-node", "N", "Tasks on each node; with -n, the most"),
+    _both("-c --cpus-per-task", "N", "Cores for each task (default: the job's); implies --exact"),
+    _both("--gpus-per-task", "N", "GPUs for each task, which sees only those"),
+    _both("--gpus-per-node", "N", "GPUs on each node"),
+    _both("--gres", "gpu:N|none", "Likewise"),
+    _both("-G --gpus", "N", "GPUs in all"),
+    _both("--ntasks-per-gpu", "N", "This many tasks share each GPU"),
+    _both("--tres-per-task", "LIST"),
+    _both("-w --nodelist", "HOSTS", "Use these nodes"),
+    _both("-F --nodefile", "PATH"),
+    _both("-x --exclude", "HOSTS", "Avoid these nodes"),
+    Row("-r --relative", "N", "Start at this node of the job, counted from 0"),
+    Row("-m --distribution", "METHOD", "block, cyclic, plane=N or arbitrary"),
+    Row("--exact", "", "Keep each task to its own cores, even if others are free"),
+    _both("--exclusive", "[user]", "In a job, --exact. Otherwise, whole nodes"),
+    Row("--overlap", "", "Share cores and GPUs with other steps, and wait for none"),
+    _both("-O --overcommit", "", "Allow more tasks than cores"),
+    Row("--cpu_bind --cpu-bind", "TYPE", "none, cores, map_cpu:LIST or mask_cpu:LIST"),
+    Row("--gpu-bind", "TYPE", "none, single:N, per_task:N, map_gpu:LIST or mask_gpu:LIST"),
+    _both("-t --time", "TIME", "End the step after this long"),
+    Row("--jobid", "ID", "Run in this job of yours"),
+    Row("--mpi", "TYPE", "pmix for an Open MPI that the command does not show; none for no world"),
+    Row("--multi-prog", "", "The command is a file that names each task's program"),
+    Row("-l --label", "", "Start each line with its task's number"),
+    Row("-u --unbuffered", "", "Pass output on as it is written"),
+    Row("--pty", "", "Give the first task this terminal"),
+    Row("-o --output", "PATH", "Also all, none or a task; %t, %N, %j, %s and more are filled in"),
+    Row("-e --error", "PATH", "Standard error, likewise (default: with the output)"),
+    Row("-i --input", "PATH", "Standard input, likewise (default: all)"),
+    Row("--open-mode", "MODE", "append or truncate"),
+    Row("-D --chdir", "DIR", "Start in this directory"),
+    Row("--export", "LIST", "ALL (the default), NONE, or [ALL,]NAME[=VALUE],..."),
+    Row("-E --preserve-env", "", "Leave SLURM_NTASKS and SLURM_NNODES as the job has them"),
+    Row("-K --kill-on-bad-exit", "[0|1]", "Kill the other tasks when one fails"),
+    Row("-W --wait", "SECONDS", "Kill the other tasks this long after the first ends"),
+    Row("--test-only", "", "Outside a job, show how the request was understood"),
+    *_COMMON,
+    # These ask for what happens anyway, or tune what does not exist here.
+    Row("-X --disable-status"),
+    Row("--quit-on-interrupt"),
+    Row("--whole"),
+    Row("--interactive"),
+    Row("--accel-bind", "OPTIONS"),
+    Row("--msg-timeout", "SECONDS"),
+    Row("--slurmd-debug", "LEVEL"),
+    Row("-T --threads", "N"),
+    Row("--propagate", "[LIMITS]"),
+    Row("--compress", "[TYPE]"),
+    *(
+        _refused(flag, "PROGRAM", _IN_THE_COMMAND)
+        for flag in ("--prolog", "--epilog", "--task-prolog", "--task-epilog")
+    ),
+    _refused("--bcast", "[PATH]", _SHARED),
+    _refused("--bcast-exclude", "PATHS", _SHARED),
+    _refused("--send-libs", "[yes|no]", _SHARED),
+    _refused("--het-group", "LIST", "a job has one group"),
+    _refused("-Z --no-allocate", "", "every task runs in a job"),
+    _refused("--uid", "USER", "a step runs as the user who starts it"),
+    *(
+        _refused(flag, "IMAGE", "tasks are not put in containers; start one as the command")
+        for flag in ("--container", "--container-id", "--container-image")
+    ),
+)
+_SBATCH_ONLY = ("-a", "--array", "--wrap", "--parsable", "--ignore-pbs", "-W", "--wait")
+
+
+class CommandLine(NamedTuple):
+    # By name, the last value of each of the table's options.
+    own: dict[str, str]
+    # For the job's request, if a job has to be made.
+    job: list[str]
+    command: list[str]
+
+
+def split(argv: list[str], program: str, table: tuple[Row, ...]) -> CommandLine:
+    """As getopt reads it: options may be shortened, and end at the command."""
+    rows = {
+        flag: Row(flag if flag.startswith("--") else option.flags, option.value, sizes_job=True)
+        for flag, option in SLURM_OPTIONS.items()
+        if flag not in _SBATCH_ONLY
+    }
+    own_rows = {flag: row for row in table for flag in row.flags.split()}
+    rows |= own_rows
+    line, rest = CommandLine({}, [], []), argv[::-1]
+    while rest and rest[-1].startswith("-") and rest[-1] != "-":
+        word = rest.pop()
+        if word == "--":
+            break
+        for flag, glued in _flags(word, rows, own_rows, program):
+            row = rows[flag]
+            name = row.flags.split()[-1]
+            value = _value(flag, row, glued, rest)
+            if row.refusal:
+                raise BadInputError(f"{name} is not supported: {row.refusal}")
+            if flag in own_rows:
+                line.own[name] = value
+            if row.sizes_job:
+                needs_value = glued is not None or (row.value and not _is_optional(row))
+                line.job.append(f"{name}={value}" if needs_value else name)
+    line.command.extend(reversed(rest))
+    # Slurm would read every lone colon so, but only one before an option is surely meant so.
+    pairs = zip(line.command, [*line.command[1:], ""], strict=False)
+    is_launcher = any("mpi" in word for word in line.command[:1])
+    if line.command[:1] == [":"] or (
+        not is_launcher and any(a == ":" and b.startswith("-") for a, b in pairs)
+    ):
+        raise BadInputError(HETEROGENEOUS)
+    return line
+
+
+def usage(program: str, summary: str, table: tuple[Row, ...]) -> str:
+    lines = [f"Usage: {program} [OPTIONS] COMMAND [ARGUMENTS]", "", summary, ""]
+    for row in (row for row in table if row.help):
+        spellings = row.flags.split()
+        flags = ", ".join(dict.fromkeys(f for f in spellings if len(f) == 2 or f == spellings[-1]))
+        value = f"[={row.value[1:]}" if _is_optional(row) else row.value and f"={row.value}"
+        lines.append(f"  {flags + value:30} {row.help}")
+    return "\n".join([*lines, "", "A new job also takes the options of `sbatch --help`."])
+
+
+def _flags(
+    word: str, rows: Mapping[str, Row], own_rows: Mapping[str, Row], program: str
+) -> list[tuple[str, str | None]]:
+    """Each with the value that is glued to it, if any."""
+    name, equals, glued = word.partition("=")
+    if name.startswith("--"):
+        return [(_long_flag(name, rows, own_rows, program), glued if equals else None)]
+    if len(name) > 3 and "-" + name in rows:
+        raise BadInputError(f"{name} is not an option; did you mean -{name}?")
+    found: list[tuple[str, str | None]] = []
+    for end, letter in enumerate(word[1:], start=2):
+        if "-" + letter not in rows:
+            raise BadInputError(f"{shown('-' + letter)} is not an option; see {program} --help")
+        if rows["-" + letter].value:
+            return [*found, ("-" + letter, word[end:].removeprefix("=") or None)]
+        found.append(("-" + letter, None))
+    return found
+
+
+def _long_flag(
+    name: str, rows: Mapping[str, Row], own_rows: Mapping[str, Row], program: str
+) -> str:
+    if name in rows:
+        return name
+    known = [flag for flag in rows if flag in own_rows or flag in ABBREVIABLE]
+    matches = {rows[flag]: flag for flag in known if flag.startswith(name)}
+    if len(matches) == 1:
+        return matches.popitem()[1]
+    if matches:
+        choices = ", ".join(sorted(matches.values())[:6])
+        raise BadInputError(f"{name} is ambiguous; write it in full: {choices}")
+    meant = values.nearest(name, rows, cutoff=0.8)
+    advice = f"did you mean {meant}?" if meant else f"see {program} --help"
+    raise BadInputError(f"{shown(name)} is not an option; {advice}")
+
+
+def _is_optional(row: Row) -> bool:
+    return row.value.startswith("[") and row.value.index("]") == len(row.value) - 1
+
+
+def _value(flag: str, row: Row, glued: str | None, rest: list[str]) -> str:
+    if glued is not None and not row.value:
+        raise BadInputError(f"{flag} takes no value")
+    if glued is not None or not row.value or _is_optional(row):
+        return glued or ""
+    if not rest:
+        raise BadInputError(f"{flag} needs a value: {row.value}")
+    return rest.pop()
