@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import textwrap
 from pathlib import Path
 
 from cosched.cli.arguments import Parser
@@ -17,8 +18,10 @@ def shims(argv: list[str]) -> None:
     names = ", ".join(COMMANDS)
     parser = Parser(
         "cosched shims",
-        f"Put {names} in a folder. Another program of the same name is never replaced.",
-        'cosched shims ~/pbs-bin && export PATH="$HOME/pbs-bin:$PATH"',
+        textwrap.fill(
+            f"Put {names} in a folder. Another program of the same name is never replaced.", 79
+        ),
+        'cosched shims ~/shims && export PATH="$HOME/shims:$PATH"',
     )
     parser.add_argument("folder", metavar="DIR", type=Path)
     folder: Path = parser.parse_args(argv).folder
@@ -28,7 +31,9 @@ def shims(argv: list[str]) -> None:
             raise BadInputError(f"{path} is another program; choose another folder")
     folder.mkdir(parents=True, exist_ok=True)
     python = shlex.quote(sys.executable)
+    # A job that is submitted through a shim gets this folder on its PATH.
+    where = f"export COSCHED_SHIMS={shlex.quote(str(folder.resolve()))}\n"
     for name in COMMANDS:
         command = f'exec {python} -E -P -m cosched.compat {name} "$@"\n'
-        write_atomically(folder / name, _HEAD + command, 0o755)
+        write_atomically(folder / name, _HEAD + where + command, 0o755)
     say(f"{names} are in {folder}; put it on your PATH")

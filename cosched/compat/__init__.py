@@ -1,7 +1,8 @@
 """Other schedulers' commands, as thin skins on the client."""
 
 _MODULES = {
-    "pbs": ("qsub", "qstat", "qdel", "qhold", "qrls", "qsig", "qalter"),
+    "pbs": ("qsub", "qdel", "qhold", "qrls", "qsig", "qalter"),
+    "pbs_status": ("qstat", "qselect"),
     "pbs_nodes": ("pbsnodes",),
     "slurm.sbatch": ("sbatch",),
     "slurm.squeue": ("squeue",),
@@ -9,7 +10,7 @@ _MODULES = {
     "slurm.sacct": ("sacct",),
     "slurm.sinfo": ("sinfo",),
     "slurm.scontrol": ("scontrol",),
-    "slurm.sacctmgr": ("sacctmgr",),
+    "slurm.sacctmgr": ("sacctmgr", "sshare"),
     "steps": ("srun", "salloc", "pbsdsh"),
 }
 # Each command is the function of its name in its module.

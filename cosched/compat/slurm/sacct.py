@@ -1,0 +1,259 @@
+"""sacct. Steps are not recorded, so a job's one `batch` step holds all that was measured."""
+
+import argparse
+import math
+import os
+import pwd
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import date, datetime
+from typing import NamedTuple
+
+from cosched.client import Client
+from cosched.compat.common import node_count
+from cosched.compat.slurm import reports, words
+from cosched.compat.slurm.options import SlurmParser, ids_and_steps
+from cosched.compat.slurm.reports import Item
+from cosched.compat.slurm.rows import Filter, Row, path, rows
+from cosched.compat.slurm.words import duration, moment
+from cosched.core.errors import BadInputError
+from cosched.core.job import State
+from cosched.core.spec import JobId
+from cosched.net.site import CLUSTER_NAME
+from cosched.net.views import JobView
+
+_DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
+_BRIEF = "JobID,State,ExitCode"
+_LONG = f"{_DEFAULT},JobIDRaw,MaxRSS,NTasks,Elapsed,TotalCPU,ReqMem,ReqTRES,AllocTRES"
+_UNITS_S = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86_400, "weeks": 604_800}
+_NAMED_TIMES = {"today": "00:00", "midnight": "00:00", "noon": "12:00"}
+_DATES = ("%Y-%m-%d", "%m/%d/%y", "%m.%d.%y", "%m%d%y")
+
+
+class Line(NamedTuple):
+    row: Row
+    is_step: bool
+    # For sizes, or empty for Slurm's choice.
+    unit: str
+
+    @property
+    def job(self) -> JobView:
+        return self.row.job
+
+    @property
+    def suffix(self) -> str:
+        return ".batch" if self.is_step else ""
+
+    @property
+    def started(self) -> bool:
+        return self.job.started_at is not None
+
+    @property
+    def elapsed_s(self) -> int:
+        return int(self.row.time_used_s)
+
+    @property
+    def eligible_at(self) -> float:
+        return max(self.job.submitted_at, self.job.begin_at or 0)
+
+    @property
+    def waited_s(self) -> float:
+        return (self.job.started_at or self.job.ended_at or time.time()) - self.eligible_at
+
+    def size(self, mib: int | None, usual: Callable[[int], str]) -> str | None:
+        if mib is None or not self.unit:
+            return None if mib is None else usual(mib)
+        amount = mib * 1024 / 1024 ** "KMGTP".index(self.unit)
+        return f"{amount:.2f}".removesuffix(".00") + self.unit
+
+
+def _state_name(job: JobView) -> str:
+    """submitit takes any state but these few to mean that the job has finished."""
+    return "RUNNING" if job.state in (State.RUNNING, State.FROZEN) else words.state(job)
+
+
+def _state(line: Line) -> str:
+    job = line.job
+    if line.is_step:
+        return "CANCELLED" if job.state is State.TIMEOUT else _state_name(job)
+    if job.state is State.CANCELLED and (by := re.match(r"cancelled by (\S+)", job.reason)):
+        with suppress(KeyError):
+            return f"CANCELLED by {job.uid if by[1] == job.user else pwd.getpwnam(by[1]).pw_uid}"
+    return _state_name(job)
+
+
+def _cpu_time(line: Line) -> str:
+    seconds = line.job.cpu_s or 0
+    if 0 < seconds < 3600:
+        return f"{duration(seconds)[3:]}.{int(seconds % 1 * 1000):03}"
+    return duration(seconds)
+
+
+def _of_job(value: Callable[[Line], object]) -> Callable[[Line], object]:
+    return lambda line: None if line.is_step else value(line)
+
+
+def _of_step(value: Callable[[Line], object]) -> Callable[[Line], object]:
+    return lambda line: value(line) if line.is_step else None
+
+
+def _limit_minutes(line: Line) -> object:
+    return math.ceil(line.job.walltime_s / 60) if line.job.walltime_s else "UNLIMITED"
+
+
+_NOT_KEPT = (
+    "AdminComment AveCPU AveCPUFreq AveDiskRead AveDiskWrite AvePages AveRSS AveVMSize Constraints "
+    "ConsumedEnergy ConsumedEnergyRaw MaxDiskRead MaxDiskWrite MaxPages MaxRSSNode MaxRSSTask "
+    "MaxVMSize MaxVMSizeNode MinCPU QOS Reservation SubmitLine SystemCPU TRESUsageInAve "
+    "TRESUsageInMax TRESUsageInTot UserCPU WCKey"
+)
+ITEMS: list[Item[Line]] = [
+    Item("JobID", -12, lambda n: n.row.id + n.suffix, whole=True),
+    Item("JobIDRaw", -12, lambda n: f"{n.row.number}{n.suffix}", whole=True),
+    Item("JobName", 10, lambda n: "batch" if n.is_step else n.job.name, free_text=True),
+    Item("Comment", 14, _of_job(lambda n: n.job.comment), free_text=True),
+    Item("Account", 10, lambda n: n.job.account, free_text=True),
+    Item("Partition", 10, _of_job(lambda n: n.job.queue)),
+    Item("User", 9, _of_job(lambda n: n.job.user)),
+    Item("UID", 6, _of_job(lambda n: n.job.uid)),
+    Item("Group", 9, _of_job(lambda n: n.row.group[0])),
+    Item("GID", 6, _of_job(lambda n: n.row.group[1])),
+    Item("Cluster", 10, lambda _: CLUSTER_NAME),
+    Item("State", 10, _state),
+    Item("ExitCode", 8, lambda n: words.exit_code(n.job, with_signal=n.is_step)),
+    Item("DerivedExitCode", 15, _of_job(lambda n: words.exit_code(n.job, with_signal=False))),
+    Item("Reason", 22, _of_job(lambda n: words.reason(n.job))),
+    Item("Priority", 10, _of_job(lambda n: n.job.priority)),
+    Item("Submit", 19, lambda n: moment(n.job.submitted_at)),
+    Item("Eligible", 19, lambda n: moment(n.eligible_at)),
+    Item("Start", 19, lambda n: moment(n.job.started_at, "None" if n.job.ended_at else "Unknown")),
+    Item("End", 19, lambda n: moment(n.job.ended_at)),
+    Item("Elapsed", 10, lambda n: duration(n.elapsed_s)),
+    Item("ElapsedRaw", 10, lambda n: n.elapsed_s),
+    Item("Suspended", 10, lambda n: duration(n.job.frozen_s)),
+    Item("Reserved", 10, _of_job(lambda n: duration(n.waited_s))),
+    Item("Planned", 10, _of_job(lambda n: duration(n.waited_s))),
+    Item("Timelimit", 10, _of_job(lambda n: duration(n.job.walltime_s))),
+    Item("TimelimitRaw", 10, _of_job(_limit_minutes)),
+    Item("CPUTime", 10, lambda n: duration(n.elapsed_s * n.job.cores)),
+    Item("CPUTimeRAW", 10, lambda n: n.elapsed_s * n.job.cores),
+    Item("TotalCPU", 10, _cpu_time),
+    Item("MaxRSS", 10, _of_step(lambda n: n.size(n.job.peak_memory_mib, lambda m: f"{m << 10}K"))),
+    Item("AllocCPUS", 10, lambda n: n.job.cores),
+    Item("NCPUS", 10, lambda n: n.job.cores),
+    Item("ReqCPUS", 8, lambda n: n.job.cores),
+    Item("NNodes", 8, lambda n: node_count(n.job)),
+    Item("AllocNodes", 10, lambda n: len(n.job.nodes)),
+    Item("ReqNodes", 8, lambda n: node_count(n.job)),
+    Item("NTasks", 8, _of_step(lambda n: n.job.ranks)),
+    Item("ReqMem", 10, _of_job(lambda n: n.size(n.job.memory_mib, words.size))),
+    Item("AllocTRES", 10, lambda n: n.row.tres if n.started else None),
+    Item("ReqTRES", 10, _of_job(lambda n: n.row.tres)),
+    Item("NodeList", 15, lambda n: n.row.hosts or "None assigned"),
+    Item("WorkDir", 20, _of_job(lambda n: path(n.job.workdir)), free_text=True),
+    Item("StdOut", 20, _of_job(lambda n: path(n.job.stdout)), free_text=True),
+    Item("StdErr", 20, _of_job(lambda n: path(n.job.stderr)), free_text=True),
+    Item("Restarts", 8, _of_job(lambda n: n.row.restarts)),
+    # Blank, as they are where Slurm does not gather them.
+    *(Item[Line](title, 10) for title in _NOT_KEPT.split()),
+]
+
+
+def _parser() -> SlurmParser:
+    parser = SlurmParser("sacct", "List past and present jobs: by default, your own of today.")
+    parser.list_of("-j", "--jobs", help="these jobs, whenever they ran")
+    parser.list_of("-u", "--user", "--uid", help="these users' jobs")
+    parser.flag("--me", help="only your own")
+    parser.flag("-a", "--allusers", help="everyone's jobs")
+    parser.list_of("--name", help="only jobs of these names")
+    parser.list_of("-r", "--partition", help="only jobs in these queues")
+    parser.list_of("-A", "--account", "--accounts", help="only jobs of these accounts")
+    parser.list_of("-N", "--nodelist", help="only jobs on these nodes")
+    parser.list_of("-s", "--state", help="only jobs that are now in these states")
+    parser.add_argument("-S", "--starttime", help="as in 2030-01-31T09:00, 09:00 or now-2days")
+    parser.add_argument("-E", "--endtime", default="now", help="the end of that period")
+    parser.flag("-X", "--allocations", help="no row for the batch step")
+    parser.flag("--array", help="a row for each waiting task of an array")
+    parser.list_of("-o", "--format", "--fields", help="as in jobid,jobname%%30,state")
+    parser.flag("-b", "--brief", help=_BRIEF)
+    parser.flag("-l", "--long", help="also sizes and times")
+    parser.flag("-e", "--helpformat", help="list the fields")
+    parser.add_argument("--units", type=str.upper, choices=list("KMGTP"), default="")
+    reports.add_layout_options(parser)
+    parser.flag("-L", "--allclusters", "--local", "--noconvert", help="accepted")
+    parser.flag("-D", "--duplicates", help="accepted; only a job's latest attempt is kept")
+    return parser
+
+
+def sacct(argv: list[str]) -> int:
+    arguments = _parser().read(argv)
+    if arguments.helpformat:
+        print("\n".join(sorted((item.title for item in ITEMS), key=str.lower)))
+        return 0
+    preset = [_BRIEF] * arguments.brief + [_LONG] * arguments.long + (arguments.format or [])
+    columns = reports.choose(preset or [os.environ.get("SACCT_FORMAT") or _DEFAULT], ITEMS)
+    titles = {column.title for column in columns}
+    by_number = "JobIDRaw" in titles and "JobID" not in titles
+    reports.print_report(columns, list(_lines(arguments, by_number)), arguments)
+    return 0
+
+
+def _lines(arguments: argparse.Namespace, by_number: bool) -> Iterator[Line]:
+    named = ids_and_steps(arguments.jobs)
+    if arguments.jobs and not named:
+        raise BadInputError("--jobs is empty")
+    states = words.states_named(arguments.state)
+    since = 0.0 if named and not arguments.starttime else read_time(arguments.starttime or "today")
+    # The daemon's clock may be ahead of this one.
+    until = math.inf if arguments.endtime.lower() == "now" else read_time(arguments.endtime)
+
+    client = Client()
+    chosen = Filter.of(arguments, client)
+    if arguments.allusers:
+        chosen = chosen._replace(users=[])
+    elif not (named or chosen.users or (caller := client.ping().caller).admin):
+        chosen = chosen._replace(users=[caller.user.name])
+    jobs = list(chosen.jobs(client, list(dict.fromkeys(job_id for job_id, _ in named)), since))
+    found = rows(client, jobs, ended_too=True, each_task=arguments.array)
+    if by_number and not named:
+        # Snakemake follows an array by its own number, which in Slurm stays with one of its tasks.
+        listed = {row.number for row in found}
+        found += [Row(job) for job in jobs if job.number not in listed]
+    steps: dict[JobId, set[str | None]] = {}
+    for job_id, step in named:
+        steps.setdefault(job_id, set()).add(step)
+    for row in found:
+        job = row.job
+        in_period = job.submitted_at <= until and (job.ended_at or math.inf) >= since
+        if not in_period or not chosen.on_hosts(row) or (states and _state_name(job) not in states):
+            continue
+        names = (row.job_id, JobId(row.job_id.job), JobId(row.number))
+        wanted = set().union(*(steps.get(name, ()) for name in names)) or {None}
+        if None in wanted:
+            yield Line(row, False, arguments.units)
+        if job.started_at and wanted & {None, "batch"} and not arguments.allocations:
+            yield Line(row, True, arguments.units)
+
+
+def read_time(text: str) -> float:
+    """A Unix time. A date with no year is in this one, and a time with no date is today's."""
+    word = text.strip().lower()
+    if offset := re.fullmatch(r"now(?:([+-][0-9]{1,9})([a-z]*))?", word):
+        for unit, seconds in _UNITS_S.items():
+            if unit.startswith(offset[2] or ""):
+                return time.time() + int(offset[1] or 0) * seconds
+    parts = re.fullmatch(
+        r"([0-9./-]*?)(?:(?:^|[-t ])([0-9]{1,2}:[0-9]{2})(:[0-9]{2})?)?",
+        _NAMED_TIMES.get(word, word),
+    )
+    if parts and word:
+        day, today = parts[1] or date.today().isoformat(), date.today()
+        if short := re.fullmatch(r"[0-9]{1,2}([./])[0-9]{1,2}|[0-9]{4}", day):
+            day += f"{short[1] or ''}{today:%y}"
+        for pattern in _DATES:
+            with suppress(ValueError, OverflowError):
+                whole = f"{day} {parts[2] or '0:00'}{parts[3] or ':00'}"
+                return datetime.strptime(whole, f"{pattern} %H:%M:%S").timestamp()
+    raise BadInputError(f"{text!r} is not a time; write 2030-01-31T09:00, 09:00 or now-2days")

@@ -1,0 +1,138 @@
+"""The parts of scontrol that scripts and workflow tools call."""
+
+import os
+import time
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from pathlib import Path
+
+from cosched.cli.output import printable
+from cosched.client import Client
+from cosched.compat.common import report
+from cosched.compat.slurm import records, words
+from cosched.compat.slurm.options import SlurmParser, completed, job_ids
+from cosched.compat.slurm.rows import is_recent, rows
+from cosched.compat.slurm.update import update
+from cosched.core.control import Verb
+from cosched.core.errors import BadInputError, CoschedError, UnreachableError
+from cosched.core.pool import natural_order
+from cosched.jobscript import hostlist
+
+_ABOUT = (
+    "Commands: show job|node|partition [NAME], show config, show hostnames|hostlist [LIST], "
+    "hold|release|requeue ID..., update JobId=ID KEY=VALUE..., update NodeName=LIST "
+    "State=DRAIN|RESUME Reason=TEXT, and ping."
+)
+
+
+def scontrol(argv: list[str]) -> int:
+    parser = SlurmParser("scontrol", _ABOUT)
+    parser.add_argument("words", nargs="*", metavar="WORD")
+    parser.flag("-o", "--oneliner", help="a line for each record")
+    parser.flag("-a", "--all", "-d", "--details", "-Q", "--quiet", "--local", help="accepted")
+    arguments = parser.read(argv)
+    commands: dict[str, Callable[[list[str]], int]] = {
+        "show": partial(_show, one_line=arguments.oneliner),
+        "hold": partial(_control, "hold"),
+        "uhold": partial(_control, "hold"),
+        "release": partial(_control, "release"),
+        "requeue": partial(_control, "requeue"),
+        "update": update,
+        "ping": _ping,
+    }
+    if not arguments.words:
+        parser.error("it needs a command, such as `show job`")
+    first, *rest = arguments.words
+    return commands[completed(first, commands, "the command")](rest)
+
+
+def _control(verb: Verb, texts: list[str]) -> int:
+    ids = job_ids(text.lower().removeprefix("jobid=").removeprefix("job=") for text in texts)
+    if not ids:
+        raise BadInputError(f"{verb} needs a job's id")
+    return report(Client().control(verb, ids), "scontrol")
+
+
+def _ping(_: list[str]) -> int:
+    client = Client()
+    line = f"Slurmctld(primary) at {printable(str(client.path))} is"
+    try:
+        client.ping()
+    except UnreachableError:
+        print(line, "DOWN")
+        raise
+    print(line, "UP")
+    return 0
+
+
+def _show(texts: list[str], one_line: bool) -> int:
+    if not texts:
+        raise BadInputError("show what? Write show job, node, partition, config or hostnames")
+    word, _, value = texts[0].partition("=")
+    names = [value, *texts[1:]] if value else texts[1:]
+    kinds = {"jobs": _jobs, "jobid": _jobs, "nodes": _nodes, "nodename": _nodes}
+    kinds |= {"partitions": _partitions, "partitionname": _partitions}
+    texts_by_kind = {"configuration": _configuration, "hostnames": _hostnames}
+    texts_by_kind |= {"hostlist": _hostlist, "hostlistsorted": partial(_hostlist, in_order=True)}
+    kind = completed(word, [*kinds, *texts_by_kind], "showing")
+    if kind in kinds:
+        lines = [records.render(record, one_line=one_line) for record in kinds[kind](names)]
+        lines = lines or ["No jobs in the system"] * kind.startswith("job")
+    else:
+        lines = list(map(printable, texts_by_kind[kind](names)))
+    for line in lines:
+        print(line)
+    return 0
+
+
+def _jobs(names: list[str]) -> Iterable[records.Record]:
+    client, ids = Client(), job_ids(names)
+    if ids:
+        jobs, problems = client.show_known(ids)
+        if problems:
+            raise CoschedError(f"Invalid job id specified: {problems[0]}")
+    else:
+        jobs = list(client.jobs(ended_too=True, since=time.time() - words.MIN_JOB_AGE_S))
+    found = rows(client, jobs, ended_too=True)
+    return [records.job_record(row) for row in found if ids or is_recent(row.job)]
+
+
+def _nodes(names: list[str]) -> Iterable[records.Record]:
+    client = Client()
+    site, known = client.site(), {node.name: node for node in client.status().nodes}
+    chosen = _among(hostlist.expand(",".join(names)), known, "Node")
+    return [records.node_record(known[name], site) for name in chosen]
+
+
+def _partitions(names: list[str]) -> Iterable[records.Record]:
+    client = Client()
+    site, members = client.site(), client.status().nodes
+    known = {queue.name: queue for queue in site.queues}
+    chosen = _among(names, known, "Partition")
+    return [records.partition_record(known[name], site, members) for name in chosen]
+
+
+def _among(names: list[str], known: Collection[str], kind: str) -> Collection[str]:
+    for name in names:
+        if name not in known:
+            raise CoschedError(f"{kind} {name} not found")
+    return names or known
+
+
+def _configuration(_: list[str]) -> list[str]:
+    settings = records.configuration(Client().site())
+    lines = [f"{key:23} = {value}" for key, value in settings.items()]
+    return [f"Configuration data as of {words.moment(time.time())}", *lines]
+
+
+def _hostnames(texts: list[str]) -> list[str]:
+    inherited = os.environ.get("SLURM_JOB_NODELIST") or os.environ.get("SLURM_NODELIST", "")
+    if not (names := hostlist.expand(",".join(texts) or inherited)):
+        raise BadInputError("the host list is empty; give one, or run this inside a job")
+    return names
+
+
+def _hostlist(texts: list[str], in_order: bool = False) -> list[str]:
+    """A list that starts with a slash is a file of names."""
+    names = _hostnames([os.fsdecode(Path(t).read_bytes()) if t[:1] == "/" else t for t in texts])
+    return [hostlist.compress(sorted(names, key=natural_order) if in_order else names)]

@@ -1,0 +1,94 @@
+"""scontrol update, for jobs and nodes."""
+
+from typing import Any
+
+from cosched.client import Client
+from cosched.compat.common import spec_from
+from cosched.compat.slurm.options import job_ids
+from cosched.core.alteration import Alteration
+from cosched.core.errors import BadInputError
+from cosched.core.request import MAX_COUNT
+from cosched.jobscript import hostlist
+
+# The option of sbatch that reads a key's value, and the fields that it sets.
+_JOB_KEYS = {
+    "JobName": ("--job-name", "name"),
+    "Name": ("--job-name", "name"),
+    "TimeLimit": ("--time", "walltime_s"),
+    "Partition": ("--partition", "queue"),
+    "Account": ("--account", "account"),
+    "Comment": ("--comment", "comment"),
+    "Nice": ("--nice", "priority"),
+    "StartTime": ("--begin", "begin_at"),
+    "Dependency": ("--dependency", "dependencies", "singleton"),
+}
+_CLEARED: dict[str, dict[str, Any]] = {
+    "Comment": {"comment": ""},
+    "Dependency": {"dependencies": ()},
+}
+_THROTTLE = "ArrayTaskThrottle"
+
+
+def update(texts: list[str]) -> int:
+    if texts[:1] in (["job"], ["node"]) and len(texts) > 1:
+        texts = [f"{texts[0]}={texts[1]}", *texts[2:]]
+    pairs = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise BadInputError(f"{text!r} is not KEY=VALUE")
+        pairs[key.lower()] = value
+    if jobs := pairs.pop("jobid", None) or pairs.pop("job", None):
+        alteration = _alteration(pairs)
+        for job_id in job_ids([jobs]):
+            Client().alter(job_id, alteration)
+    elif names := pairs.pop("nodename", None) or pairs.pop("node", None):
+        _update_nodes(hostlist.expand(names), pairs)
+    else:
+        raise BadInputError(
+            "only jobs and nodes can be updated; give JobId= or NodeName=. Partitions are the "
+            "queues of the daemon's configuration"
+        )
+    return 0
+
+
+def _alteration(pairs: dict[str, str]) -> Alteration:
+    from cosched.jobscript.values import integer
+
+    known = {key.lower(): key for key in (*_JOB_KEYS, _THROTTLE)}
+    advice = f"these can be: {', '.join(known.values())}"
+    if not pairs:
+        raise BadInputError(f"nothing is to be changed; {advice}")
+    changes: dict[str, Any] = {}
+    for word, value in pairs.items():
+        if not (key := known.get(word)):
+            raise BadInputError(f"a job's {word!r} cannot be updated; {advice}")
+        if key == _THROTTLE:
+            changes["throttle"] = integer(value, 0, MAX_COUNT)
+        elif key in _CLEARED and not value:
+            changes |= _CLEARED[key]
+        elif key == "TimeLimit" and value[:1] in ("+", "-"):
+            raise BadInputError(f"TimeLimit={value} is not supported; give the whole new limit")
+        else:
+            option, *fields = _JOB_KEYS[key]
+            spec = spec_from([f"{option}={value}"], "sbatch")
+            if not value or (key != "StartTime" and getattr(spec, fields[0]) is None):
+                raise BadInputError(f"{key}={value} is not supported; give a definite value")
+            changes |= {field: getattr(spec, field) for field in fields}
+    if "begin_at" in changes:
+        changes["begin_at"] = changes["begin_at"] or 0
+    return Alteration(**changes)
+
+
+def _update_nodes(names: list[str], pairs: dict[str, str]) -> None:
+    from cosched.jobscript.values import unicode
+
+    state, reason = pairs.pop("state", "").upper(), unicode(pairs.pop("reason", ""))
+    if pairs:
+        raise BadInputError(f"a node's {min(pairs)!r} cannot be updated; State and Reason can")
+    if state == "DRAIN":
+        Client().maintain("drain", names, reason)
+    elif state in ("RESUME", "UNDRAIN", "IDLE"):
+        Client().maintain("resume", names)
+    else:
+        raise BadInputError(f"State={state} is not supported; write State=DRAIN or State=RESUME")

@@ -1,0 +1,133 @@
+"""States, reasons, times and amounts in Slurm's spelling."""
+
+import math
+import os
+import time
+from collections.abc import Iterable
+
+from cosched.compat.common import clock, items
+from cosched.core.errors import BadInputError
+from cosched.core.job import State
+from cosched.net.views import JobView
+
+NULL = "(null)"
+# How long squeue and scontrol go on listing a job that has ended.
+MIN_JOB_AGE_S = 300
+
+CODES = {
+    "PENDING": "PD",
+    "RUNNING": "R",
+    "SUSPENDED": "S",
+    "COMPLETING": "CG",
+    "COMPLETED": "CD",
+    "CANCELLED": "CA",
+    "FAILED": "F",
+    "TIMEOUT": "TO",
+    "NODE_FAIL": "NF",
+    "OUT_OF_MEMORY": "OOM",
+    # No job is ever in these, but scripts ask for them.
+    "BOOT_FAIL": "BF",
+    "CONFIGURING": "CF",
+    "DEADLINE": "DL",
+    "PREEMPTED": "PR",
+    "REQUEUED": "RQ",
+    "REQUEUE_FED": "RF",
+    "REQUEUE_HOLD": "RH",
+    "RESIZING": "RS",
+    "RESV_DEL_HOLD": "RD",
+    "REVOKED": "RV",
+    "SIGNALING": "SI",
+    "SPECIAL_EXIT": "SE",
+    "STAGE_OUT": "SO",
+    "STOPPED": "ST",
+}
+LIVE = frozenset({"PENDING", "RUNNING", "SUSPENDED", "COMPLETING"})
+_RENAMED = {State.HELD: "PENDING", State.FROZEN: "SUSPENDED", State.LOST: "NODE_FAIL"}
+# By how the daemon's reason begins.
+_WAITING = {
+    "held by its owner": "JobHeldUser",
+    "held by": "JobHeldAdmin",
+    "waiting for job": "Dependency",
+    "array throttle": "JobArrayTaskLimit",
+    "queue limit": "QOSResourceLimit",
+    "no longer fits": "BadConstraints",
+    "nodes out of service": "ReqNodeNotAvail",
+    "behind": "Priority",
+    "about to start": "None",
+}
+# PSI/J stops at a reason that it does not know, and Slurm's own OutOfMemory is one.
+_ENDED = {
+    State.FAILED: "NonZeroExitCode",
+    State.OUT_OF_MEMORY: "NonZeroExitCode",
+    State.TIMEOUT: "TimeLimit",
+    State.LOST: "NodeDown",
+}
+
+
+def state(job: JobView) -> str:
+    if job.state is State.RUNNING and job.reason.startswith("ending: "):
+        return "COMPLETING"
+    return _RENAMED.get(job.state, job.state.upper())
+
+
+def states_named(texts: Iterable[str] | None) -> set[str]:
+    by_word = {word: name for name, code in CODES.items() for word in (name, code)}
+    words = [word.upper() for word in items(texts)]
+    if unknown := [word for word in words if word not in (*by_word, "ALL")]:
+        raise BadInputError(f"{unknown[0]!r} is not a job state; write PD, R, CD, F or the like")
+    return set(CODES) if "ALL" in words else {by_word[word] for word in words}
+
+
+def reason(job: JobView) -> str:
+    """Always one word."""
+    if state(job) == "PENDING":
+        if job.state is State.PENDING and (job.begin_at or 0) > time.time():
+            return "BeginTime"
+        known = (word for start, word in _WAITING.items() if job.reason.startswith(start))
+        return next(known, "Resources")
+    if job.state is State.FAILED and not job.exit_code:
+        return "JobLaunchFailure"
+    return _ENDED.get(job.state, "None")
+
+
+def exit_code(job: JobView, *, with_signal: bool = True) -> str:
+    """STATUS:SIGNAL. Only in a job that was stopped is a status over 128 known to be a signal."""
+    code = job.exit_code or 0
+    if job.state is State.OUT_OF_MEMORY:
+        return "0:125"
+    if job.state in (State.CANCELLED, State.TIMEOUT) and code > 128:
+        return f"0:{code - 128 if with_signal else 0}"
+    return f"{code or int(job.state is State.FAILED)}:0"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "UNLIMITED"
+    days, rest = divmod(max(0, int(seconds)), 86_400)
+    return f"{days}-{clock(rest)}" if days else clock(rest)
+
+
+def short_duration(seconds: float | None) -> str:
+    """As in 0:05, 59:00 and 1:30:00."""
+    return duration(seconds).removeprefix("00:").removeprefix("0")
+
+
+def moment(at: float | None, unknown: str = "Unknown") -> str:
+    chosen = os.environ.get("SLURM_TIME_FORMAT", "")
+    pattern = chosen if "%" in chosen else "%Y-%m-%dT%H:%M:%S"
+    return unknown if at is None else time.strftime(pattern, time.localtime(at))
+
+
+def size(mib: int | None) -> str:
+    """In the largest unit that keeps it whole."""
+    amount, units = mib or 0, "MGT"
+    while amount and amount % 1024 == 0 and units[1:]:
+        amount, units = amount // 1024, units[1:]
+    return f"{amount}{units[0]}" if amount else "0"
+
+
+def tres(cores: int, memory_mib: int | None, gpus: float, nodes: int | None = None) -> str:
+    """Tools read a count of GPUs as a whole number, so a share counts as one."""
+    parts = [f"cpu={cores}", f"mem={size(memory_mib)}"]
+    parts += [f"node={nodes}"] * bool(nodes) + [f"gres/gpu={math.ceil(gpus)}"] * bool(gpus)
+    return ",".join(parts)

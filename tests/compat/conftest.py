@@ -1,0 +1,88 @@
+import contextlib
+import importlib
+import io
+import os
+import shlex
+import subprocess
+
+import pytest
+
+from cosched.cli.main import guarded
+from cosched.compat import COMMANDS
+from support.cluster import Personal, eventually
+
+SITE = """
+queues = [{ name = "short", max_time = "1h" }]
+accounts = [
+    { name = "physics", users = ["%(me)s", "ada"], weight = 2 },
+    { name = "biology", users = ["%(me)s"] },
+]
+"""
+
+
+class Shell:
+    """Calls the commands in this process, which is quicker than through their shims."""
+
+    def __init__(self, cluster):
+        self.cluster = cluster
+
+    def run(self, line, *more, status=0):
+        name, *argv = [*shlex.split(line), *more]
+        command = getattr(importlib.import_module(COMMANDS[name]), name)
+        out, err = io.StringIO(), io.StringIO()
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            code = guarded(name, command, argv)
+        assert status in (None, code), (line, code, out.getvalue(), err.getvalue())
+        return subprocess.CompletedProcess(line, code, out.getvalue(), err.getvalue())
+
+    def __call__(self, line, *more):
+        return self.run(line, *more).stdout
+
+    def lines(self, line, *more):
+        return self(line, *more).splitlines()
+
+    def error(self, line, *more, status=2):
+        result = self.run(line, *more, status=status)
+        assert not result.stdout
+        return result.stderr
+
+    def sbatch(self, script, options="", *more):
+        return self(f"sbatch --parsable {options}", *more, "--wrap", script).strip()
+
+    def qsub(self, script, options="", *more):
+        return self(f"qsub {options}", *more, "--", "sh", "-c", script).strip()
+
+    def becomes(self, job, state):
+        def reached():
+            return self(f"sacct -nXP -o state -j {job}").split()[:1] == [state]
+
+        eventually(reached, f"job {job} being {state}")
+        return job
+
+
+@pytest.fixture(scope="module")
+def shared_cluster(tmp_path_factory):
+    cluster = Personal(tmp_path_factory.mktemp("compat"))
+    try:
+        cluster.up("nodes=2,cores=4,gpus=2,mem=8G")
+        cluster.me = subprocess.check_output(["id", "-un"], text=True).strip()
+        cluster.configure("daemon", SITE % {"me": cluster.me})
+        cluster.run("shims", "bin")
+        yield cluster
+    finally:
+        cluster.close()
+
+
+@pytest.fixture
+def sh(shared_cluster, monkeypatch):
+    for name in os.environ:
+        if name.startswith(("SLURM_", "SBATCH_", "SQUEUE_", "SACCT_", "SINFO_", "COSCHED_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("COSCHED_HOME", str(shared_cluster.home))
+    monkeypatch.setenv("PATH", f"{shared_cluster.work}/bin:{os.environ['PATH']}")
+    monkeypatch.setenv("HOME", str(shared_cluster.root))
+    monkeypatch.chdir(shared_cluster.work)
+    shell = Shell(shared_cluster)
+    yield shell
+    shell("scancel --me")
+    eventually(lambda: not shell("squeue -h"), "an empty queue")

@@ -1,0 +1,164 @@
+import json
+import subprocess
+
+import pytest
+
+from support.cluster import until
+
+FOREVER = "exec sleep 1000"
+
+
+def attributes(sh, job):
+    return json.loads(sh(f"qstat -x -f -F json {job}"))["Jobs"][job]
+
+
+def test_qstat_tells_each_pbs_how_a_job_ended_in_its_own_words(sh):
+    fine, bad = sh.becomes(sh.qsub("true"), "COMPLETED"), sh.becomes(sh.qsub("exit 3"), "FAILED")
+    deleted = sh.qsub("true", "-h")
+    sh(f"qdel -W force {deleted}.server@server")
+    found = [attributes(sh, job) for job in (fine, bad, deleted)]
+    assert [(job["job_state"], job["Exit_status"]) for job in found] == [
+        ("F", 0),
+        ("F", 3),
+        ("F", 265),
+    ]
+    assert {"    job_state = C", "    exit_status = 3"} <= set(sh.lines(f"qstat -f -1 {bad}"))
+    assert sh.lines(f"qstat {bad}")[2].split()[4] == "C"
+    assert sh("qstat") == ""
+    assert {fine, bad} <= {line.split()[0] for line in sh.lines("qstat -x")}
+
+
+def test_qstat_shows_what_a_job_asked_for_and_got(sh):
+    job = sh.qsub(FOREVER, "-N flow -l select=2:ncpus=3:ngpus=1:mem=1gb -l walltime=1:30:00")
+    sh.becomes(job, "RUNNING")
+    heading, *lines = sh.lines("qstat -f")
+    assert heading == f"Job Id: {job}"
+    found = dict(line.strip().split(" = ", 1) for line in lines if line)
+    assert found["Resource_List.ncpus"] == "6"
+    assert found["Resource_List.walltime"] == "01:30:00"
+    assert [host.split("/")[0] for host in found["exec_host"].split("+")] == ["node1", "node2"]
+    wide = sh.lines("qstat -n -1")
+    assert wide[3].split() == (
+        "Job ID Username Queue Jobname SessID NDS TSK Memory Time S Time".split()  # noqa: SIM905
+    )
+    row = wide[5].split()
+    assert row[2:10] == ["default", "flow", "--", "2", "6", "2gb", "01:30", "R"]
+    assert row[11] == found["exec_host"]
+
+
+def test_jobs_are_chosen_by_user_queue_and_server(sh):
+    first, second = sh.qsub("true", "-h -N a"), sh.qsub("true", "-h -q short")
+
+    def listed(options):
+        return [line.split()[0] for line in sh.lines(f"qstat {options}")[2:]]
+
+    [server] = [line.split()[1] for line in sh.lines("qstat -B -f") if line.startswith("Server:")]
+    assert listed(f"@{server}") == listed(f"-u {sh.cluster.me},ada") == [first, second]
+    assert listed("short") == listed(f"short@{server}") == [second]
+    assert listed("-u nobody") == listed("-r") == []
+    assert sh.lines("qselect -s H -N a") == [first]
+    assert sh.lines("qselect -q short") == [second]
+    assert sh("qselect -u ''") == ""
+
+
+def test_queues_and_the_server_count_each_task(sh):
+    sh.qsub("true", "-h -q short -J 1-5")
+    assert sh.lines("qstat -Q short") == [
+        "Queue              Max   Tot Ena Str   Que   Run   Hld   Wat   Trn   Ext Type",
+        "---------------- ----- ----- --- --- ----- ----- ----- ----- ----- ----- ----",
+        "short                0     5 yes yes     0     0     5     0     0     0 Exec",
+    ]
+    assert "    resources_max.walltime = 01:00:00" in sh.lines("qstat -Qf short")
+    assert sh.lines("qstat -q")[-1].split()[:4] == ["short", "--", "--", "01:00:00"]
+    assert sh.lines("qstat -B")[2].split()[2] == "5"
+
+
+def test_tasks_are_listed_held_and_deleted(sh):
+    parent = sh.qsub("true", "-h")
+    job = sh.qsub("true", f"-J 1-4 -W depend=afterok:{parent}")
+    sh(f"qhold -h u {job}[2]")
+    sh(f"qdel -t 3-4 {job}[]")
+    assert [line.split()[4] for line in sh.lines(f"qstat -t {job}[]")[2:]] == list("QHCC")
+    sh(f"qrls {job}[2] {parent}")
+    sh.becomes(f"{job}_2", "COMPLETED")
+
+
+def test_qalter_reads_values_as_qsub_does(sh):
+    job, other = sh.qsub("true", "-h -l nodes=1:ppn=2"), sh.qsub("true", "-h")
+    sh(f"qalter -N new -l walltime=90,mem=3gb -p -5 -W depend=afterany:{other} {job}")
+    found = attributes(sh, job)
+    assert (found["Job_Name"], found["Priority"]) == ("new", -5)
+    assert found["depend"] == f"afterany:{other}"
+    size = found["Resource_List"]
+    assert (size["walltime"], size["mem"], size["ncpus"]) == ("00:01:30", "3072mb", 2)
+    sh(f"qalter -l select=2:ncpus=4 {job}")
+    assert attributes(sh, job)["Resource_List"]["ncpus"] == 8
+    assert "never" in sh.error(f"qalter -l select=1:ncpus=99 {job}")
+
+
+def test_qsig_reaches_the_script(sh):
+    job = sh.qsub(
+        f"trap 'echo > got' USR1; echo > listening; {until('got')}; true", f"-d {sh.cluster.work}"
+    )
+    sh.cluster.read("listening")
+    sh(f"qsig -s USR1 {job}")
+    sh.becomes(job, "COMPLETED")
+    assert "ended" in sh.error(f"qsig {job}", status=1)
+
+
+def test_pbsnodes_shows_drains_and_resumes(sh):
+    job = sh.becomes(sh.qsub(FOREVER, "-l select=1:ncpus=2:ngpus=1:host=node2"), "RUNNING")
+    assert {"node2", "     np = 4", "     resources_assigned.ngpus = 1"} <= set(
+        sh.lines("pbsnodes node2")
+    )
+    assert sh.lines("pbsnodes -aSj")[3].split()[-4:] == ["2/4", "0/0", "1/2", job]
+    sh("pbsnodes -o -N 'bad fan' node1")
+    try:
+        assert sh("pbsnodes -ln").split() == ["node1", "offline", "bad", "fan"]
+        assert sh("pbsnodes -l free").split() == ["node2", "free"]
+    finally:
+        sh("pbsnodes -c node1")
+    nodes = json.loads(sh("pbsnodes -a -F json"))["nodes"]
+    assert [node["state"] for node in nodes.values()] == ["free", "free"]
+    assert "node9" in sh.error("pbsnodes node9", status=1)
+
+
+def test_a_name_cannot_forge_a_line_or_a_column(sh):
+    name = "a b\n    job_state = C\x1b[31m"
+    job = sh.qsub("true", "-h", "-N", name)
+    assert [line for line in sh.lines("qstat -f") if line.strip().startswith("job_state")] == [
+        "    job_state = H"
+    ]
+    assert sh.lines("qstat")[2].split()[4] == sh.lines("qstat -s")[5].split()[9] == "H"
+    assert attributes(sh, job)["Job_Name"] == name
+    assert "\x1b" not in "".join(map(sh, ("qstat", "qstat -f", "qstat -s", "qstat -f -F json")))
+
+
+def test_a_job_finds_the_shims_even_with_a_minimal_environment(sh):
+    cluster = sh.cluster
+    job = subprocess.check_output(
+        [cluster.work / "bin/qsub", "-o", "found.out"],
+        input="command -v pbsdsh; qselect -s R\n",
+        env=cluster.environment | {"HOME": str(cluster.root)},
+        text=True,
+    ).strip()
+    sh.becomes(job, "COMPLETED")
+    assert cluster.read("found.out").endswith(f"{cluster.work}/bin/pbsdsh\n{job}\n")
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("qstat nosuch", "nosuch"),
+        ("qstat -F dsv", "dsv"),
+        ("qstat -E", "-E"),
+        ("qalter -l ncpus=4 1", "ncpus"),
+        ("qalter -W umask=022 1", "umask"),
+        ("qalter -o log 1", "-o"),
+        ("qsig -s suspend 1", "suspend"),
+        ("qhold -h n 1", "-h n"),
+        ("pbsnodes -x", "-x"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(sh, line, named):
+    assert named in sh.error(line)
