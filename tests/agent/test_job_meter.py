@@ -21,7 +21,9 @@ def report(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("text", [b"30", b"30\r\n", b" 3e1 \n", b"1\n" * 500 + b"30\n", b"step 30\n"])
+@pytest.mark.parametrize(
+    "text", [b"30", b"30\r\n", b" 3e1 \n", b"1\n" * 500 + b"30\n", b"step 30\n"]
+)
 def test_the_rate_is_between_the_jobs_own_writes(report, text):
     assert not report(b"10\n", 0).reports_progress
     reading = report(text, 4)

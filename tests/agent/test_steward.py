@@ -58,7 +58,9 @@ def gpu(percent=None, memory=None, *, device=None, used_mib=None):
     """By holder. With no `percent`, the driver knows only the device's."""
     memory = {OWNER: 500} if memory is None else memory
     usage = GpuUsage(
-        utilisation_percent=sum(percent.values()) if percent is not None and device is None else device,
+        utilisation_percent=sum(percent.values())
+        if percent is not None and device is None
+        else device,
         memory_mib=sum(memory.values()) if used_mib is None else used_mib,
     )
     return GpuReading(usage, memory, percent)
@@ -69,7 +71,9 @@ def node():
     return Node()
 
 
-@pytest.mark.parametrize(("used", "idle"), [(0, 4), (0.2, 4), (0.6, 3), (1.1, 3), (3.2, 1), (3.9, 0)])
+@pytest.mark.parametrize(
+    ("used", "idle"), [(0, 4), (0.2, 4), (0.6, 3), (1.1, 3), (3.2, 1), (3.9, 0)]
+)
 def test_cores_are_idle_only_after_a_whole_window(node, used, idle):
     node.start(OWNER, cores=(0, 1, 2, 3))
     assert not node.idle_cores(10, cores=used)
@@ -79,6 +83,11 @@ def test_cores_are_idle_only_after_a_whole_window(node, used, idle):
 def test_the_core_of_a_pinned_thread_is_not_offered(node):
     node.start(OWNER, cores=(0, 1, 2))
     assert set(node.idle_cores(12, cores=1, core_use={0: 0, 1: 0.02, 2: 1})) == {0, 1}
+
+
+def test_cores_that_are_each_a_little_busy_are_all_offered(node):
+    node.start(OWNER, cores=(0, 1, 2, 3))
+    assert len(node.idle_cores(12, cores=0.8, core_use=dict.fromkeys(range(4), 0.2))) == 4
 
 
 def test_a_job_that_wakes_loses_its_offer_within_seconds(node):
@@ -187,7 +196,10 @@ def test_only_the_job_that_overruns_its_share_is_stopped(node):
     node.run(gpu=gpu({}, {OWNER: 10_240, OTHER: 10_240}))
     node.run(3, gpu=gpu({}, {OWNER: 10_240, OTHER: 10_241}))
     assert node.ends() == [(OTHER, "out_of_memory")]
-    assert "10241 MiB of GPU memory on GPU 0 of n, over its share of 10240" in node.actions[0].message
+    assert node.steward.ended(OTHER).peak_gpu_memory_mib == 10_241
+    assert (
+        "10241 MiB of GPU memory on GPU 0 of n, over its share of 10240" in node.actions[0].message
+    )
 
 
 @pytest.mark.parametrize(
@@ -223,7 +235,9 @@ def test_an_earlier_agents_job_is_not_taken_for_a_stranger(node):
 @pytest.mark.parametrize(("milli", "starts"), [(250, True), (251, False)])
 def test_a_start_is_checked_against_what_is_free_now(node, milli, starts):
     node.start(OWNER, gpus=(GPU,), gpu_milli={GPU: 250})
-    share = Share(node="n", ranks=1, threads_per_rank=1, cores=(1,), memory_mib=1, gpu_milli={GPU: milli})
+    share = Share(
+        node="n", ranks=1, threads_per_rank=1, cores=(1,), memory_mib=1, gpu_milli={GPU: milli}
+    )
     objection = node.steward.objection(node.reading(gpu=gpu({}, {"stranger": 20_480})), share)
     assert objection == (None if starts else "processes outside any job hold 20G of GPU 0 of n")
     assert node.steward.urgent != starts

@@ -106,7 +106,12 @@ def test_the_guard_evicts_a_borrower_that_slows_a_gpu_job(personal, nvml):
     nvml.set([device({pid: 900}, {pid: 90})])
     eventually(lambda: personal.job(owner)["elapsed_s"] > 8, "a baseline")
     noisy, noisy_pid = personal.running(
-        "while [ ! -e go ]; do sleep 0.01; done", "-N", "noisy", "--preemptible", "--no-freeze", *SMALL
+        "while [ ! -e go ]; do sleep 0.01; done",
+        "-N",
+        "noisy",
+        "--preemptible",
+        "--no-freeze",
+        *SMALL,
     )
     process, switches = psutil.Process(noisy_pid), [None] * 5
 

@@ -59,7 +59,11 @@ class IdleCores:
 
     def _idle(self, history: _History) -> tuple[int, ...]:
         used = [cores for _, cores in history.used]
-        busy = math.ceil(max(fmean(used), fmean(used[-_RECENT:])) - BUSY_SHARE)
+        busy = max(fmean(used), fmean(used[-_RECENT:]))
+        count = len(history.cores) - math.ceil(busy - BUSY_SHARE)
+        if busy <= BUSY_SHARE * len(history.cores):
+            # Light use of every core adds up to whole ones, though each is as good as idle.
+            count = max(count, sum(self._core_use.get(c, 1) <= BUSY_SHARE for c in history.cores))
         # In tenths, so that noise does not reorder cores that are as good as each other.
         ranked = sorted(history.cores, key=lambda c: (round(self._core_use.get(c, 0), 1), -c))
-        return tuple(ranked[: max(0, len(ranked) - busy)])
+        return tuple(ranked[: max(0, count)])

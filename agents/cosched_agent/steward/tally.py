@@ -39,12 +39,15 @@ class Tally:
     def add(self, reading: Reading) -> None:
         attempt = self._attempt
         resident, job = reading.residents.get(attempt), reading.jobs.get(attempt)
-        # The first reading of a job has nothing to count from, and covers time before it began.
-        if resident and self._started and resident.cores and not resident.paused:
+        if not resident or not resident.cores or resident.paused:
+            return
+        # A job's first reading has nothing to count from, and covers time before it began.
+        if self._started:
             self._cores.add(job.cores if job else None)
-            for uuid in resident.gpus:
+        for uuid in resident.gpus:
+            if self._started:
                 self._percent.setdefault(uuid, _Series()).add(reading.job_gpu_load(attempt, uuid))
-                memory_mib = reading.gpu_memory_mib(attempt, uuid)
+            if (memory_mib := reading.gpu_memory_mib(attempt, uuid)) or self._started:
                 self._memory_mib.setdefault(uuid, _Series()).add(memory_mib)
         self._started |= job is not None
 
