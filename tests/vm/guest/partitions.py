@@ -11,11 +11,11 @@ def check_cosched_check_passes_and_status_shows_full_enforcement() -> None:
     report = run("cosched check")
     assert all(line.startswith("ok") for line in report.splitlines()), report
     expect_in("8 cores on 4 physical, 2 NUMA nodes", report)
-    expect(report.count(f"cgroup v{CGROUP_VERSION}"), 3)
+    expect(report.count(f"cgroup v{CGROUP_VERSION}"), 4)
     expect_in("not checked: run this as", run("cosched check", "ada", status=None))
     status = run("cosched status", "ada")
-    for word in ENFORCED.values():
-        expect_in(word, status)
+    for resource in ("cores", "memory", "gpus"):
+        expect_in(ENFORCED[resource], status)
 
 
 def check_jobs_run_as_their_owners_without_privilege() -> None:
@@ -82,3 +82,23 @@ def check_a_borrower_is_frozen_and_thaws_elsewhere_with_its_pins_remapped() -> N
     new = borrower.reachable_cpus()
     expect((len(new), new & old), (2, set()))
     expect(sorted(cpu for pid in pinned for cpu in os.sched_getaffinity(pid)), sorted(new))
+
+
+def check_a_filler_yields_to_a_wide_owner_and_gets_its_cores_when_that_ends() -> None:
+    spin = "sh -c 'while :; do :; done' >&- 2>&- & echo $!"
+    owner = Job("--cores 8 --no-freeze")
+    filler = Job("--filler", user="bob")
+    [cpu] = filler.reachable_cpus()
+    guest = int(filler.ask(spin))
+    until(lambda: _ticks(guest) > 50)
+    # All eight are busy, since the kernel spreads the owner's weight over them.
+    hosts = [int(owner.ask(f"taskset -c {each} {spin}")) for each in range(8)]
+    before = _ticks(hosts[cpu]), _ticks(guest)
+    until(lambda: _ticks(hosts[cpu]) > before[0] + 1000)
+    assert _ticks(guest) - before[1] < 0.03 * (_ticks(hosts[cpu]) - before[0])
+    expect(owner.finish(), "completed")
+    until(lambda: "moved to cores of its own" in run(f"cosched why {filler.id}"))
+
+
+def _ticks(pid: int) -> int:
+    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15]))
