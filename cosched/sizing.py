@@ -103,7 +103,7 @@ def _advise(
         size = _size(2 * (asked.memory_mib or 0) / job.ranks)
         yield _Advice(("--mem", size), "How much memory it needs is unknown; try twice as much.")
     if any("GPU memory" in run.reason for run in overruns):
-        yield from _more_gpu_memory(job, asked, peak, device_mib)
+        yield from _more_gpu_memory(job, overruns, asked, device_mib)
     if overruns or State.OUT_OF_MEMORY in (job.tasks or {}):
         return
     if job.walltime_s and any(run.state is State.TIMEOUT for run in runs):
@@ -175,12 +175,13 @@ def _less_gpu(
 ) -> Iterator[_Advice]:
     if peak.gpus is None:
         return
-    if peak.gpus == 0 and peak.gpu_memory_mib == 0:
-        yield _Advice(("--gpus", "0"), "It was never seen to use a GPU.")
-        return
     group = job.request.groups[0]
+    if peak.gpus == 0 and peak.gpu_memory_mib == 0:
+        also = "; leave out --gpu-mem" * bool(group.gpu_memory_mib)
+        yield _Advice(("--gpus", "0"), f"It was never seen to use a GPU{also}.")
+        return
     had, uneven = divmod(group.gpus, group.ranks)
-    if uneven:
+    if uneven or _packs_shares(runs):
         return
     # It may have computed between two samples, so memory on a device keeps one.
     needed = max(1, math.ceil(peak.gpus / job.ranks))
@@ -198,16 +199,23 @@ def _less_gpu(
 
 
 def _more_gpu_memory(
-    job: JobView, asked: Amounts, peak: Amounts, device_mib: int | None
+    job: JobView, runs: Sequence[JobView], asked: Amounts, device_mib: int | None
 ) -> Iterator[_Advice]:
     reason = "It was stopped at the end of its share of GPU memory, and may need much more."
-    wanted = max(2 * (asked.gpu_memory_mib or 0), _HEADROOM * (peak.gpu_memory_mib or 0))
-    if any(group.gpus != group.ranks for group in job.request.groups):
+    peak_mib = _peak(runs).gpu_memory_mib
+    wanted = max(2 * (asked.gpu_memory_mib or 0), _HEADROOM * (peak_mib or 0))
+    if any(group.gpus != group.ranks for group in job.request.groups) or _packs_shares(runs):
         yield _Advice((), reason)
-    elif wanted and device_mib and _round_up(wanted) < device_mib:
+    elif peak_mib and device_mib and _round_up(wanted) < device_mib:
         yield _Advice(("--gpu-mem", _size(wanted)), reason)
     else:
         yield _Advice(("--gpus", "1"), reason)
+
+
+def _packs_shares(runs: Sequence[JobView]) -> bool:
+    """Where ranks had one device between them, its figures are not one rank's."""
+    shares = sum(group.count * group.gpus for group in runs[0].request.groups)
+    return any(sum(len(share.gpu_milli) for share in run.allocation) < shares for run in runs)
 
 
 def _samples(run: JobView) -> Measured:

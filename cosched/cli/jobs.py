@@ -1,5 +1,6 @@
 """cosched jobs and cosched why."""
 
+import re
 import sys
 from collections.abc import Iterable
 from itertools import islice
@@ -26,6 +27,7 @@ from cosched.net.views import JobView
 from cosched.sizing import Sizing, right_size
 
 _MOST_TASKS_SIZED = 2000
+_ASIDE = re.compile(r"filler(, starved)?|(GPU|\d+ GPUs) idle for \w+")
 _CUT = "`cosched why ID` shows in full what ends in ~."
 _COLOURS = {
     State.RUNNING: "green",
@@ -111,7 +113,7 @@ def job_table(found: list[JobView]) -> list[str]:
 def _nodes_or_reason(job: JobView) -> str:
     """A remark about a job that runs on does not hide where it runs."""
     remark, nodes = detail(job), fold_names(job.nodes)
-    if remark.startswith(("filler", "GPU idle")) and nodes:
+    if job.state is State.RUNNING and _ASIDE.fullmatch(remark):
         return f"{shorten(nodes, 24)} ({remark})"
     return remark or nodes
 

@@ -45,6 +45,6 @@ def test_on_a_narrow_terminal_names_give_way_and_a_cut_reason_points_to_why(monk
     assert "cosched why" in lines[-1]
 
 
-@pytest.mark.parametrize("reason", ["filler", "filler, starved", "GPU idle for 5m"])
+@pytest.mark.parametrize("reason", ["filler", "filler, starved", "2 GPUs idle for 5m00s"])
 def test_a_remark_on_a_running_job_keeps_its_nodes(reason):
     assert job_table([view("running", reason, nodes=("n1",))])[1].endswith(f"n1 ({reason})")

@@ -47,6 +47,9 @@ def sized(job, tasks=None):
     return right_size(job, tasks or [job], DEVICES)
 
 
+PACKED = Share(
+    node="n1", ranks=4, threads_per_rank=1, cores=(), memory_mib=16384, gpu_milli={"gpu0": 1000}
+)
 OOM = {"state": State.OUT_OF_MEMORY, "elapsed_s": 1, "reason": "it ran out of memory"}
 GPU_OOM = OOM | {"reason": "it used more GPU memory than its share"}
 CASES = {
@@ -79,6 +82,11 @@ CASES = {
     "unknown GPU memory": (run("--gpus 1", gpu=(0, None, 0)), ""),
     "one busy GPU of four": (run("--gpus 4", gpu=(24, 2000, 1)), "--gpus 1"),
     "a share overrun": (run("--gpus 0.25", gpu=(50, 11_000, 1), **GPU_OOM), "--gpu-mem 20G"),
+    "an overrun of unknown size": (run("--gpus 0.25", **GPU_OOM), "--gpus 1"),
+    "ranks on one device": (
+        run("--ranks 4 --gpus 0.25", 4, mib=12_000, gpu=(10, 12_000, 1), allocation=(PACKED,)),
+        "",
+    ),
     "a large share overrun": (run("--gpus 0.5", gpu=(50, 21_000, 1), **GPU_OOM), "--gpus 1"),
 }
 
