@@ -136,8 +136,8 @@ class Explainer:
             )
             return "kept for GPUs", f"what is free is kept for GPU jobs{advice}"
         rooms = list(cluster.free.rooms.values())
-        if shape.kind and (shape.can_freeze or shape.can_evict):
-            for name, (owner, clash) in clashes.gpu_jobs_slowed_by(cluster, shape.kind).items():
+        if shape.shuns:
+            for name, (owner, clash) in clashes.gpu_jobs_slowed_by(cluster, shape.shuns).items():
                 if name in cluster.free.rooms and place(
                     request, in_order([cluster.free.rooms[name]])
                 ):

@@ -47,6 +47,9 @@ class Shape:
         can_be_one_node = len(request.groups) == 1 and (first.count == 1 or not first.own_node)
         self.can_freeze = policy.lend and job.may_freeze and can_be_one_node
         self.can_evict = policy.lend and job.spec.preemptible and not job.wants_gpus
+        # Once it runs it may be a borrower, which is kept off the nodes of GPU jobs that it slows.
+        may_yield = job.may_freeze or (job.spec.preemptible and not job.wants_gpus)
+        self.shuns = kind if may_yield else None
         self.lanes: dict[Lane, dict[float, list[_Entry]]] = {}
         self.jobs = 0
         # While it sleeps, a job with a longer walltime than this is known not to fit.

@@ -46,8 +46,9 @@ def node_connected(
         cluster.install(node)
         cluster.save_node(node)
         for tenant in list(node.tenants.values()):
-            if tenant.frozen and len(tenant.share.cores) > len(node.cores):
-                verdict = State.PENDING if tenant.job.spec.requeue else State.LOST
+            filling = tenant.share.filling
+            if (tenant.frozen or filling) and len(tenant.share.cores) > len(node.cores):
+                verdict = State.PENDING if filling or tenant.job.spec.requeue else State.LOST
                 reason = f"{name} no longer has the cores to thaw it on"
                 lifecycle.stop(cluster, tenant.task, verdict, reason, now)
     node.connected = True

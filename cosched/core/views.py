@@ -110,8 +110,8 @@ class Views:
                 return room
             return room.offering(cores, memory_mib)
 
-        if shape.kind and (shape.can_freeze or shape.can_evict):
-            return shunning(view, clashes.gpu_jobs_slowed_by(self._cluster, shape.kind))
+        if shape.shuns:
+            return shunning(view, clashes.gpu_jobs_slowed_by(self._cluster, shape.shuns))
         return view
 
     def with_reclaim(self, shape: Shape, view: View) -> View:

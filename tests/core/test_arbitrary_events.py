@@ -125,7 +125,7 @@ def come_to_rest(model):
     pytest.fail("the scheduler never came to rest")
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", [*range(100), 553, 752])
 def test_the_core_holds_under_arbitrary_events(model, seed):
     rng = random.Random(seed)
     model.use(queues={"small": QueueRules(max_cores=12, max_gpus=2)})
