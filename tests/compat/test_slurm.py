@@ -273,6 +273,15 @@ def test_scontrol_updates_holds_and_requeues(sh):
     assert rows.rows(Client(), Client().show([JobId(int(array))]), ended_too=False)[0].throttle == 3
 
 
+def test_a_job_that_requeues_itself_and_exits_runs_again(sh):
+    job = sh.sbatch(
+        "trap : TERM; [ -e requeued ] || { scontrol requeue $SLURM_JOB_ID; echo $? > requeued; }"
+    )
+    sh.becomes(job, "COMPLETED")
+    assert sh.cluster.read("requeued") == "0\n"
+    assert sh(f"sacct -nXP -o restarts -j {job}") == "1\n"
+
+
 def test_accounts_can_be_read(sh):
     me = sh.cluster.me
     mine = ["physics", "biology"]

@@ -1,6 +1,7 @@
 """The parts of scontrol that scripts and workflow tools call."""
 
 import os
+import signal
 import time
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
@@ -16,8 +17,10 @@ from cosched.compat.slurm.update import update
 from cosched.core.control import Verb
 from cosched.core.errors import BadInputError, CoschedError, UnreachableError
 from cosched.core.pool import natural_order
+from cosched.core.spec import JobId
 from cosched.jobscript import hostlist
 
+_STOP_ARRIVES_S = 30
 _ABOUT = (
     "Commands: show job|node|partition [NAME], show config, show hostnames|hostlist [LIST], "
     "hold|release|requeue ID..., update JobId=ID KEY=VALUE..., update NodeName=LIST "
@@ -50,7 +53,28 @@ def _control(verb: Verb, texts: list[str]) -> int:
     ids = job_ids(text.lower().removeprefix("jobid=").removeprefix("job=") for text in texts)
     if not ids:
         raise BadInputError(f"{verb} needs a job's id")
-    return report(Client().control(verb, ids), "scontrol")
+    client = Client()
+    if verb == "requeue" and _includes_this_job(client, ids):
+        return report(_requeue_self(client, ids), "scontrol")
+    return report(client.control(verb, ids), "scontrol")
+
+
+def _includes_this_job(client: Client, ids: list[JobId]) -> bool:
+    own = os.environ.get("COSCHED_JOB_ID", "")
+    names = (own, own.partition("_")[0])
+    return bool(own) and any(job.id in names for job in client.show_known(ids)[0])
+
+
+def _requeue_self(client: Client, ids: list[JobId]) -> list[str]:
+    """Returns once the job has been told to stop, and outlives that signal.
+
+    submitit fails if this command is killed. And a script that went on to exit 0 before the stop
+    reached its node would count as completed, and not run again.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    if not (problems := client.control("requeue", ids)):
+        signal.sigtimedwait([signal.SIGTERM], _STOP_ARRIVES_S)
+    return problems
 
 
 def _ping(_: list[str]) -> int:
