@@ -72,7 +72,7 @@ def alter(argv: list[str]) -> int:
     given = {field: value for field, value in parsed.items() if value is not None}
     if not given:
         parser.error("say what to change")
-    per_rank = {field: given.pop(field) for field in ("cores", "gpus", "mem") if field in given}
+    per_rank = {field: given.pop(field) for field in given.keys() & {"cores", "gpus", "mem"}}
     client, status = Client(), 0
     for job_id in ids:
         try:
@@ -116,6 +116,5 @@ def _resized_group(group: Group, per_rank: dict[str, int]) -> Group:
         if share and group.ranks > 1:
             raise BadInputError("ranks that are tied to one node cannot be given shares of a GPU")
         fields |= {"gpus": (whole + bool(share)) * group.ranks, "gpu_milli": share or WHOLE_GPU}
-        if not per_rank["gpus"]:
-            fields |= {"gpu_model": None, "gpu_memory_mib": None}
+        fields |= {"gpu_memory_mib": None, "gpu_model": group.gpu_model if whole or share else None}
     return replace(group, **fields)

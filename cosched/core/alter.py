@@ -101,6 +101,7 @@ def _vetted(
         spec,
         priority=spec.priority - (rules.priority if alteration.priority is None else 0),
         preemptible=spec.preemptible and not rules.preemptible,
+        filler=spec.filler and not rules.filler,
     )
     # The accounts are the owner's, and a priority that an administrator once raised stands.
     return submit.vet(cluster, spec, Caller(job.record.owner, admin=True))

@@ -18,6 +18,7 @@ class QueueView(Struct, frozen=True, kw_only=True):
     max_gpus: int | None = None
     no_freeze: bool = False
     preemptible: bool = False
+    filler: bool = False
 
 
 class AccountView(Struct, frozen=True, kw_only=True):

@@ -39,4 +39,5 @@ def _queue(policy: Policy, name: str) -> QueueView:
         max_gpus=rules.max_gpus,
         no_freeze=rules.no_freeze,
         preemptible=rules.preemptible,
+        filler=rules.filler,
     )
