@@ -1,10 +1,29 @@
 """The folder of a personal cluster, and how a command finds its daemon."""
 
 import os
+import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from cosched.config.settings import DAEMON_SOCKET, GATEWAY_SOCKET, SYSTEM_FOLDER
+
+
+class OuterJob(NamedTuple):
+    scheduler: Literal["Slurm", "PBS"]
+    id: str
+
+
+def outer_job() -> OuterJob | None:
+    """The Slurm or PBS job that this runs in. In one of cosched's, the variables are its own."""
+    variables = os.environ
+    if variables.get("COSCHED_JOB_ID"):
+        return None
+    if re.fullmatch(r"[0-9]{1,18}", job := variables.get("SLURM_JOB_ID", "")):
+        return OuterJob("Slurm", job)
+    job = variables.get("PBS_JOBID", "")
+    if re.fullmatch(r"[0-9][\w.\[\]-]{0,200}", job, re.ASCII) and variables.get("PBS_NODEFILE"):
+        return OuterJob("PBS", job)
+    return None
 
 
 class Home(NamedTuple):
@@ -12,14 +31,27 @@ class Home(NamedTuple):
 
     @classmethod
     def find(cls) -> "Home":
+        """Each allocation has its own by default, since a user may hold several at once."""
         if chosen := os.environ.get("COSCHED_HOME"):
             return cls(Path(chosen).expanduser().absolute())
+        if outer := outer_job():
+            name = f"{outer.scheduler.lower()}-{outer.id.replace('[', '_').replace(']', '')}"
+            return cls(cls.default().path / "allocations" / name)
+        return cls.default()
+
+    @classmethod
+    def default(cls) -> "Home":
         state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         return cls(Path(state, "cosched").absolute())
 
     @property
     def socket(self) -> Path:
         return self.path / "run" / "daemon.sock"
+
+    @property
+    def claim_file(self) -> Path:
+        """It exists while the cluster is up in an allocation."""
+        return self.path / "allocation.json"
 
     def config(self, service: str) -> Path:
         """`service` is `daemon` or `agent-NODE`, here and below."""
@@ -49,7 +81,8 @@ def find_socket() -> Path:
         return personal
     if chosen := os.environ.get("COSCHED_SOCKET"):
         return Path(chosen)
-    signs = [(path, path) for path in (personal, DAEMON_SOCKET, GATEWAY_SOCKET)]
+    sockets = personal, Home.default().socket, DAEMON_SOCKET, GATEWAY_SOCKET
+    signs = [(path, path) for path in sockets]
     # systemd removes a stopped service's socket, but its configuration shows where it will be.
     signs += [
         (SYSTEM_FOLDER / "daemon.toml", DAEMON_SOCKET),

@@ -1,22 +1,37 @@
 """cosched up and cosched down."""
 
+import shlex
+import shutil
+import signal
+import sys
+import time
+
 from cosched.cli.arguments import Parser
 from cosched.cli.deploy import host_name
+from cosched.cli.outcome import outcome
 from cosched.cli.output import say
 from cosched.client import Client
-from cosched.core.units import format_size, plural
-from cosched.home import Home
-from cosched.personal import lifecycle
-from cosched.personal.layout import Nodes, parse_emulation
+from cosched.core.errors import BadInputError
+from cosched.core.units import format_duration, format_size, plural
+from cosched.home import Home, outer_job
+from cosched.net.views import ClusterView
+from cosched.personal import batch, lifecycle
+from cosched.personal.allocation import claim as claims
+from cosched.personal.allocation import cluster
+from cosched.personal.layout import Nodes, configured_nodes, parse_emulation
+
+_FAILURES_SHOWN = 10
 
 
-def up(argv: list[str]) -> None:
+def up(argv: list[str]) -> int:
     parser = Parser(
         "cosched up",
-        "Start a cluster on this machine, for you alone, and return when jobs can run.\n"
+        "Start a cluster for you alone, and return when jobs can run. It is this machine, or in a\n"
+        "Slurm or PBS job, the cores, memory and GPUs that the job was granted on all its nodes.\n"
         "With no options it keeps the nodes that it had, and restarts whatever has died.\n"
-        "Its folder is $COSCHED_HOME, by default ~/.local/state/cosched.",
-        "cosched up\ncosched up --emulate nodes=2,cores=8,gpus=2,mem=16G",
+        "Its folder is $COSCHED_HOME, by default ~/.local/state/cosched or one for the outer job.",
+        "cosched up\ncosched up --emulate nodes=2,cores=8,gpus=2,mem=16G\n"
+        "cosched up -- ./submit-everything.sh",
     )
     kind = parser.add_mutually_exclusive_group()
     kind.add_argument(
@@ -26,38 +41,122 @@ def up(argv: list[str]) -> None:
         "only bookkeeping: nodes=N,cores=N,gpus=N,mem=SIZE,gpu_mem=SIZE (40G unless given)",
     )
     kind.add_argument("--this-machine", action="store_true", help="go back to the one real node")
-    arguments = parser.parse_args(argv)
+    parser.flag("--wait", help="run all that is queued, then go down; exit 0 if it all completed")
+    parser.add_argument(
+        "command", nargs="*", metavar="COMMAND", help="after --: run this, then do as --wait does"
+    )
+    split = argv.index("--") if "--" in argv else len(argv)
+    arguments, command = parser.parse_args(argv[:split]), argv[split + 1 :]
+    if arguments.command or (split < len(argv) and not command):
+        parser.error("a command goes after --, as in `cosched up -- ./submit.sh`")
+    if command and not shutil.which(command[0]):
+        raise BadInputError(f"{command[0]} is not an executable file, nor a command on the PATH")
     nodes: Nodes | None = None
-    home = Home.find()
     if arguments.emulate is not None:
         nodes = parse_emulation(arguments.emulate)
-    elif arguments.this_machine or not home.agents():
+    elif arguments.this_machine:
         nodes = {str(host_name()): None}
-    lifecycle.start(home, nodes)
-    view = Client(home.socket).status()
+    home, began_at = Home.find(), time.time()
+    was_up = bool(claims.kept_here(home)) or lifecycle.is_up(home)
+    _start(home, nodes)
+    if command or arguments.wait:
+        return _run_queue(home, command, began_at, leave_up=was_up)
+    return 0
+
+
+def down(argv: list[str]) -> None:
+    parser = Parser(
+        "cosched down",
+        "Stop the cluster that `cosched up` started. Queued jobs wait for the next `cosched up`.",
+    )
+    parser.flag("--force", help="end the jobs that are running, instead of refusing")
+    arguments = parser.parse_args(argv)
+    _stop(Home.find(), force=arguments.force)
+
+
+def _start(home: Home, nodes: Nodes | None) -> None:
+    with lifecycle.turn(home):  # Another `up` may be halfway.
+        outer, claim = outer_job(), claims.kept_here(home)
+    if claim and (nodes or (outer and outer.id != claim.grant.job)):
+        raise claims.in_use(home, claim)
+    if not claim:
+        settled = nodes or lifecycle.is_up(home) or any(configured_nodes(home).values())
+        if outer and not settled:
+            claim = cluster.start(home, cluster.read_grant(outer))
+        else:
+            lifecycle.start(home, nodes or (None if home.agents() else {str(host_name()): None}))
+    client = Client(home.socket)
+    view = client.persist(client.status, 5)
+    say(f"up, with {_size(view)}, in {home.path}")
+    if claim:
+        grant, ends_at = claim.grant, claim.grant.ends_at
+        left = (
+            f"has {format_duration(ends_at - time.time())} left" if ends_at else "has no known end"
+        )
+        say(f"these are the nodes of {grant}, which {left}")
+        offered = {node.name: node.gpus for node in view.nodes}
+        short = [node.name for node in grant.nodes if offered.get(node.name, 0) < node.gpus]
+        if short:
+            log = home.log(f"agent-{short[0]}")
+            say(f"{short[0]} offers fewer GPUs than were granted; see {log}")
+        for warning in grant.warnings:
+            say(warning)
+    for node in view.nodes:
+        if node.state != "up":
+            say(f"{node.name} is {node.state}: {node.reason}")
+
+
+def _size(view: ClusterView) -> str:
     emulated = any(node.emulated for node in view.nodes)
     totals = (
         plural(sum(node.cores for node in view.nodes), "core"),
         plural(sum(node.gpus for node in view.nodes), "GPU"),
         format_size(sum(node.memory_mib for node in view.nodes)),
     )
-    count = plural(len(view.nodes), "emulated node" if emulated else "node")
-    say(f"up, with {count} ({', '.join(totals)}), in {home.path}")
-    for node in view.nodes:
-        if node.state != "up":
-            say(f"{node.name} is {node.state}: {node.reason}")
-
-
-def down(argv: list[str]) -> None:
-    parser = Parser(
-        "cosched down",
-        "Stop the cluster on this machine. Queued jobs wait for the next `cosched up`.",
+    return (
+        f"{plural(len(view.nodes), 'emulated node' if emulated else 'node')} ({', '.join(totals)})"
     )
-    parser.flag("--force", help="end the jobs that are running, instead of refusing")
-    arguments = parser.parse_args(argv)
-    home = Home.find()
-    queued = lifecycle.stop(home, force=arguments.force)
+
+
+def _stop(home: Home, *, force: bool) -> None:
+    if claim := claims.kept_here(home):
+        queued: int | None = cluster.stop(home, claim, force=force)
+    else:
+        queued = lifecycle.stop(home, force=force)
     if queued is None:
         say(f"no cluster is up in {home.path}")
     else:
         say("down" + (f"; {plural(queued, 'job')} kept in the queue" if queued else ""))
+        if claim and queued:
+            _say_how_to_go_on(home)
+
+
+def _is_up(home: Home) -> bool:
+    return home.claim_file.exists() or lifecycle.is_up(home)
+
+
+def _run_queue(home: Home, command: list[str], began_at: float, *, leave_up: bool) -> int:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    client = Client(home.socket)
+    try:
+        status = batch.run_command(home, command) if command else 0
+        if not batch.wait_for_queue(client, lambda: _is_up(home)):
+            say(f"the cluster went down before its jobs were done; see {home.path / 'log'}")
+            _say_how_to_go_on(home)
+            return status or 1
+        failures, view = batch.failures(client, began_at), client.status()
+        for job in failures[:_FAILURES_SHOWN]:
+            say(outcome(job))
+        if failures[_FAILURES_SHOWN:]:
+            say(f"in all, {plural(len(failures), 'job')} did not complete")
+        if stuck := view.pending + view.held:
+            say(f"held, or unable to start: {plural(stuck, 'job')}")
+        return status or int(bool(failures or stuck))
+    finally:
+        if not leave_up and _is_up(home):
+            _stop(home, force=True)
+
+
+def _say_how_to_go_on(home: Home) -> None:
+    say(f"to go on later: COSCHED_HOME={shlex.quote(str(home.path))} cosched up --wait")

@@ -68,7 +68,7 @@ def configured_nodes(home: Home) -> Nodes:
 def configure(home: Home, nodes: Nodes) -> None:
     """Call while nothing runs. The daemon's own settings, which users may edit, are kept."""
     etc = home.config("daemon").parent
-    daemon_key = ensure_key(etc / "daemon.key")
+    ensure_key(etc / "daemon.key")
     if not home.config("daemon").exists():
         daemon = {
             "listen": free_address(),
@@ -81,22 +81,34 @@ def configure(home: Home, nodes: Nodes) -> None:
     for service in home.agents():
         home.config(service).unlink()
     for index, (name, emulate) in enumerate(nodes.items()):
-        service = f"agent-{name}"
-        key = ensure_key(etc / f"{service}.key")
-        write_atomically(peer_file(etc / "peers", Peer(name, "agent")), key.public.hex() + "\n")
-        agent: dict[str, object] = {
-            "name": name,
-            "daemon": read_table(home.config("daemon"))["listen"],
-            "daemon_key": daemon_key.public.hex(),
-            "key_file": f"{service}.key",
-            "socket": f"../run/{service}.sock",
-            "spool_dir": f"../spool/{service}",
-            "allow_root_jobs": os.geteuid() == 0,
-        }
+        admit(home, name)
+        agent = agent_table(home, name, read_table(home.config("daemon"))["listen"])
         if emulate:
-            # Never 127.0.0.1, whose ranks mpirun would start beside itself, on the wrong node.
-            agent |= {"address": f"127.0.{index // 250}.{index % 250 + 2}", "emulate": emulate}
-        write_table(home.config(service), agent, _COMMENT)
+            agent |= {"address": loopback_address(index), "emulate": emulate}
+        write_table(home.config(f"agent-{name}"), agent, _COMMENT)
+
+
+def admit(home: Home, name: str) -> None:
+    etc = home.config("daemon").parent
+    key = ensure_key(etc / f"agent-{name}.key")
+    write_atomically(peer_file(etc / "peers", Peer(name, "agent")), key.public.hex() + "\n")
+
+
+def agent_table(home: Home, name: str, daemon: str) -> dict[str, object]:
+    return {
+        "name": name,
+        "daemon": daemon,
+        "daemon_key": ensure_key(home.config("daemon").with_suffix(".key")).public.hex(),
+        "key_file": f"agent-{name}.key",
+        "socket": f"../run/agent-{name}.sock",
+        "spool_dir": f"../spool/agent-{name}",
+        "allow_root_jobs": os.geteuid() == 0,
+    }
+
+
+def loopback_address(index: int) -> str:
+    """Never 127.0.0.1, whose ranks mpirun would start beside itself, on the wrong node."""
+    return f"127.0.{index // 250}.{index % 250 + 2}"
 
 
 def move_to_free_port(home: Home) -> None:
@@ -107,18 +119,22 @@ def move_to_free_port(home: Home) -> None:
         write_table(home.config(service), table, _COMMENT)
 
 
-def port_is_free(port: int) -> bool:
+def port_is_free(port: int, host: str = "127.0.0.1") -> bool:
     with socket.socket() as trial:
         trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            trial.bind(("127.0.0.1", port))
+            trial.bind((host, port))
         except OSError:
             return False
     return True
 
 
 def free_address() -> str:
+    return f"127.0.0.1:{free_port()}"
+
+
+def free_port(host: str = "127.0.0.1") -> int:
     for port in random.SystemRandom().sample(_PORTS, 100):
-        if port_is_free(port):
-            return f"127.0.0.1:{port}"
-    raise CoschedError("found no free port on 127.0.0.1")
+        if port_is_free(port, host):
+            return port
+    raise CoschedError(f"found no free port on {host}")

@@ -24,9 +24,9 @@ _POLL_S = 0.05
 def start(home: Home, nodes: layout.Nodes | None) -> None:
     """With no `nodes`, those that it had."""
     layout.make_folders(home)
-    with _turn(home):
+    with turn(home):
         services = Services(home)
-        was_up = _is_up(home, services)
+        was_up = is_up(home)
         if nodes is not None and nodes != layout.configured_nodes(home):
             if was_up:
                 raise BadInputError(
@@ -49,9 +49,10 @@ def stop(home: Home, *, force: bool) -> int | None:
     """Returns how many jobs stay queued, or None if it was not up."""
     if not home.config("daemon").exists():
         return None
-    with _turn(home):
+    with turn(home):
+        (home.path / "run").mkdir(mode=0o700, exist_ok=True)
         services = Services(home)
-        queued = 0 if _is_up(home, services) else None
+        queued = 0 if is_up(home) else None
         if services.pid("daemon") or _has_attempts(home):
             queued = _end_jobs(home, services, force)
         services.stop(home.agents())
@@ -61,25 +62,38 @@ def stop(home: Home, *, force: bool) -> int | None:
 
 
 def _end_jobs(home: Home, services: Services, force: bool) -> int:
-    """The nodes are drained first, or queued jobs would take the place of those that end."""
     client = Client(home.socket)
-    view = _revive(home, services, [])
-    client.maintain("drain", [node.name for node in view.nodes if not node.reason], _GOING_DOWN)
+    _revive(home, services, [])
+    drain(client)
     if any(node.jobs for node in client.status().nodes):
         _revive(home, services, home.agents())
-    running = {JobId.parse(job.id) for node in client.status().nodes for job in node.jobs}
-    if running and not force:
-        _resume(client)
-        raise CoschedError(
-            f"{plural(len(running), 'job')} still running; wait, or use --force to end them"
-        )
-    client.control("cancel", list(running))
-    client.wait(list(running))
+    client.wait(cancel_running(client, force=force))
     deadline = time.monotonic() + 2
     while _has_attempts(home) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
     view = client.status()
     return view.pending + view.held
+
+
+def drain(client: Client) -> None:
+    """Before jobs are ended, or queued ones would take their place."""
+    client.maintain("drain", [n.name for n in client.status().nodes if not n.reason], _GOING_DOWN)
+
+
+def running_jobs(client: Client) -> list[JobId]:
+    return list({JobId.parse(job.id) for node in client.status().nodes for job in node.jobs})
+
+
+def cancel_running(client: Client, *, force: bool) -> list[JobId]:
+    """A refusal undoes the drain."""
+    running = running_jobs(client)
+    if running and not force:
+        _resume(client)
+        raise CoschedError(
+            f"{plural(len(running), 'job')} still running; wait, or use --force to end them"
+        )
+    client.control("cancel", running)
+    return running
 
 
 def _resume(client: Client) -> None:
@@ -120,8 +134,8 @@ def _port_comes_free(port: int) -> bool:
     return False
 
 
-def _is_up(home: Home, services: Services) -> bool:
-    return any(map(services.pid, ("daemon", *home.agents()))) or _has_attempts(home)
+def is_up(home: Home) -> bool:
+    return any(map(Services(home).pid, ("daemon", *home.agents()))) or _has_attempts(home)
 
 
 def _has_attempts(home: Home) -> bool:
@@ -129,8 +143,16 @@ def _has_attempts(home: Home) -> bool:
 
 
 @contextmanager
-def _turn(home: Home) -> Iterator[None]:
-    (home.path / "run").mkdir(mode=0o700, exist_ok=True)
-    with (home.path / "run" / "up.lock").open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+def turn(home: Home) -> Iterator[None]:
+    """One `up` or `down` at a time."""
+    for folder in (home.path, home.path / "state"):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with (home.path / "state" / "up.lock").open("w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError as error:
+            raise CoschedError(
+                f"files in {home.path} cannot be locked ({error.strerror}); set COSCHED_HOME to a "
+                "folder on another file system"
+            ) from None
         yield

@@ -37,16 +37,9 @@ class Services:
         home = self._home
         if child := self._started.get(service):
             if child.poll() is not None:
-                last_line = (
-                    home.log(service).read_text(errors="replace").strip().rpartition("\n")[2]
-                )
-                error = CoschedError(f"{last_line} (from {home.log(service)})")
-                error.exit_status = 2 if child.returncode == 2 else 1
-                raise error
+                raise exit_error(home.log(service), child.returncode)
         elif self.pid(service) is None:
-            module = "cosched_daemon.main" if service == "daemon" else "cosched_agent.main"
-            command = [sys.executable, "-Pm", module, "--config", str(home.config(service))]
-            command += ["--pid-file", str(home.pid_file(service))]
+            command = command_of(service, home.config(service), home.pid_file(service))
             with home.log(service).open("ab") as log:
                 self._started[service] = subprocess.Popen(
                     command if service == "daemon" else _own_scope() + command,
@@ -72,6 +65,18 @@ class Services:
             if child := self._started.pop(service, None):
                 child.kill()
                 child.wait()
+
+
+def command_of(service: str, config: Path, pid_file: Path) -> list[str]:
+    module = "cosched_daemon.main" if service == "daemon" else "cosched_agent.main"
+    return [sys.executable, "-Pm", module, "--config", str(config), "--pid-file", str(pid_file)]
+
+
+def exit_error(log: Path, status: int) -> CoschedError:
+    last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+    error = CoschedError(f"{last_line} (from {log})")
+    error.exit_status = 2 if status == 2 else 1
+    return error
 
 
 def _own_scope() -> list[str]:

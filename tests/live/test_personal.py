@@ -128,3 +128,23 @@ def test_the_demo_checks_its_answers_and_cleans_up(personal):
 def test_check_refuses_a_folder_with_nothing_to_check(personal, folder):
     result = personal.run("check", "--dir", folder, status=2)
     assert ("--dir" in result.stderr, result.stdout) == (True, "")
+
+
+def test_up_with_a_command_runs_its_jobs_and_goes_down(personal):
+    jobs = ("-o out -- echo hello", "-- false", "--hold -- true")
+    work = "; ".join(f"cosched submit {job}" for job in jobs)
+    shape = "cores=2,gpus=1,gpu_mem=8G"
+    said = personal.run("up", "--emulate", shape, "--", "sh", "-c", work, status=1).stderr
+    assert personal.read("out") == "hello\n"
+    assert ("job 2" in said, "1 job kept in the queue" in said) == (True, True)
+    personal.assert_nothing_is_left()
+    [node] = personal.up().nodes().values()
+    assert node["gpu_devices"][0]["memory_mib"] == 8192
+    personal.run("up", "--", "cosched", "release", "3")
+    assert personal.job("3")["state"] == "completed"
+
+
+@pytest.mark.parametrize("words", [["--"], ["script.sh"], ["--", "./absent"]])
+def test_a_command_that_cannot_run_is_refused_before_anything_is_made(personal, words):
+    personal.run("up", *words, status=2)
+    assert not personal.home.exists()

@@ -1,0 +1,80 @@
+"""What the keeper and the pilots share: a service that they keep alive, and a way to be stopped."""
+
+import ctypes
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from cosched.home import Home
+from cosched.personal.services import command_of, exit_error
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+# One that exits by itself sooner than this will do so again.
+_SETTLED_S = 10
+_STOP_S = 10
+
+
+class Child:
+    """Unlike the services of a cluster on one machine, it never outlives its parent."""
+
+    def __init__(self, home: Home, service: str, config: Path, pid_file: Path) -> None:
+        self._command = command_of(service, config, pid_file)
+        self._log = home.log(service)
+        self._start()
+
+    def keep_alive(self) -> None:
+        """Raises, with its last words, if starting it again would not help."""
+        status = self.process.poll()
+        if status is None:
+            return
+        if status > 0 and time.monotonic() < self._started_at + _SETTLED_S:
+            raise exit_error(self._log, status)
+        self._start()
+
+    def stop(self) -> None:
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(_STOP_S)
+        self.process.kill()
+        self.process.wait()
+
+    def _start(self) -> None:
+        self._started_at = time.monotonic()
+        with self._log.open("ab") as log:
+            self.process = subprocess.Popen(
+                self._command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd="/",
+                preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+            )
+
+
+class StopSignal:
+    def __init__(self) -> None:
+        self.received = False
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._receive)
+        # `sbatch --signal` and `scancel --signal` reach every step, and are meant for the user's.
+        for number in (signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, lambda *_: None)
+
+    def sleep(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self.received and (left_s := deadline - time.monotonic()) > 0:
+            time.sleep(min(left_s, 0.05))
+
+    def _receive(self, *_: object) -> None:
+        self.received = True
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

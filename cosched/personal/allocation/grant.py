@@ -1,0 +1,82 @@
+"""What the outer scheduler has granted, and how its commands are found and run."""
+
+import os
+import shutil
+import subprocess
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from cosched.core.errors import CoschedError
+
+_ANSWER_S = 60
+# In the comment that every shim starts with.
+_SHIM_MARK = b"cosched shims"
+
+
+class NodeGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str
+    cores: int
+    # None where the scheduler does not say.
+    memory_mib: int | None = None
+    gpus: int = 0
+    # Which of the node's CPUs and GPUs, where it says. Used only if it does not bind the job.
+    cpu_positions: tuple[int, ...] = ()
+    gpu_indices: tuple[int, ...] = ()
+
+
+class Grant(Struct, frozen=True, kw_only=True):
+    scheduler: Literal["Slurm", "PBS"]
+    job: str
+    nodes: tuple[NodeGrant, ...]
+    # The node that `cosched up` ran on. A login node, as under salloc, is none of them.
+    here: str | None
+    # A Unix time.
+    ends_at: float | None
+    # A file that the scheduler removes when the job ends.
+    sign_of_life: str | None = None
+    warnings: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.scheduler} job {self.job}"
+
+    @property
+    def spans_machines(self) -> bool:
+        return [node.name for node in self.nodes] != [self.here]
+
+
+class Launcher(NamedTuple):
+    """A command that runs pilots on some of the nodes, for as long as they live."""
+
+    argv: list[str]
+    environment: dict[str, str]
+
+
+def real_program(name: str, *also_in: str) -> str | None:
+    """The first on the PATH that is not one of cosched's own shims."""
+    for folder in (*os.get_exec_path(), *also_in):
+        if (path := shutil.which(name, path=folder)) and not _is_shim(path):
+            return os.path.abspath(path)
+    return None
+
+
+def ask(*argv: str) -> str:
+    name = os.path.basename(argv[0])
+    try:
+        done = subprocess.run(
+            argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_ANSWER_S
+        )
+    except subprocess.TimeoutExpired:
+        raise CoschedError(f"{name} gave no answer in {_ANSWER_S} s") from None
+    if done.returncode:
+        said = os.fsdecode(done.stderr).strip().rpartition("\n")[2]
+        raise CoschedError(f"{name} failed: {said or f'exit status {done.returncode}'}")
+    return os.fsdecode(done.stdout)
+
+
+def _is_shim(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return _SHIM_MARK in file.read(256)
+    except PermissionError:
+        return False

@@ -1,0 +1,152 @@
+"""A Slurm allocation: read from scontrol, and entered by srun."""
+
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+from cosched.core.errors import BadInputError, CoschedError
+from cosched.core.units import parse_duration_s
+from cosched.cpu_list import parse_cpu_list
+from cosched.jobscript import hostlist
+from cosched.personal.allocation.grant import Grant, Launcher, NodeGrant, ask, real_program
+
+_DETAIL = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=([0-9,-]+) Mem=([0-9]+)(.*)$", re.MULTILINE)
+_GPUS = re.compile(r"[=,](?:gres[:/])?gpu(?::[^(,]*)?\((IDX|CNT):([0-9,-]+)\)")
+_COMPONENT = re.compile(r"JobId=\d+ HetJobId=\d+ HetJobOffset=(\d+)")
+# srun takes the other variables for options, and they describe the job's tasks, not the pilots.
+_KEPT = ("SLURM_CONF", "SLURM_CLUSTER_NAME", "SLURM_WORKING_CLUSTER")
+_DROPPED = ("SLURM_", "SLURMD_", "SRUN_", "CUDA_VISIBLE_DEVICES")
+
+
+def read(job: str) -> Grant:
+    _program("srun")
+    record = _record(job)
+    counts = _cpu_counts()
+    nodes = []
+    for names, cpu_ids, memory_mib, rest in _DETAIL.findall(record):
+        positions = tuple(parse_cpu_list(cpu_ids))
+        found = _GPUS.findall(rest)
+        indices = tuple(i for kind, ids in found if kind == "IDX" for i in parse_cpu_list(ids))
+        for name in hostlist.expand(names):
+            cores = counts.get(name, len(positions))
+            nodes.append(
+                NodeGrant(
+                    name=name,
+                    cores=cores,
+                    memory_mib=int(memory_mib) or _memory_asked_mib(cores),
+                    gpus=len(indices) + sum(int(count) for kind, count in found if kind == "CNT"),
+                    cpu_positions=positions,
+                    gpu_indices=indices,
+                )
+            )
+    if not nodes:
+        raise CoschedError(f"`scontrol --details show job {job}` does not list the job's nodes")
+    mixed = _COMPONENT.match(record)
+    return Grant(
+        scheduler="Slurm",
+        job=job,
+        nodes=tuple(nodes),
+        here=os.environ.get("SLURMD_NODENAME"),
+        ends_at=_ends_at(record),
+        warnings=("only this component of the heterogeneous job is used",) if mixed else (),
+    )
+
+
+def ends_at(job: str) -> float | None:
+    return _ends_at(_record(job))
+
+
+def launchers(grant: Grant, pilot: list[str]) -> list[Launcher]:
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_KEPT) or not name.startswith(_DROPPED)
+    }
+    common = [_program("srun"), f"--jobid={grant.job}", "--job-name=cosched", "--chdir=/"]
+    # All that the job has on the node, also beside a step that the user's shell runs in.
+    common += ["--ntasks-per-node=1", "--whole", "--overlap", "--mem=0", "--cpu-bind=none"]
+    # One node's failure leaves the others running.
+    common += ["--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
+    common += ["--mpi=none", "--input=none", "--export=ALL"]
+    record = _record(grant.job)
+    if part := _COMPONENT.match(record):
+        common.append(f"--het-group={part[1]}")
+    return [
+        Launcher([*common, *_on(names), *gpus, *pilot], environment)
+        for names, gpus in _steps(grant, record)
+    ]
+
+
+def _steps(grant: Grant, record: str) -> Iterator[tuple[list[str], list[str]]]:
+    """Nodes, and the options that give one task all the GPUs of each. Left alone, it gets fewer."""
+    by_gpus = defaultdict(list)
+    for node in grant.nodes:
+        by_gpus[node.gpus].append(node.name)
+    # Otherwise the site may lack --gpus, which needs select/cons_tres.
+    by_node = not re.search(r"\sTresPer(Job|Socket|Task)=\S*gpu", record)
+    for gpus, names in by_gpus.items():
+        if by_node or not gpus:
+            yield names, [f"--gres=gpu:{gpus}" if gpus else "--gres=none"]
+        elif gpus == min(by_gpus):
+            yield names, [f"--gpus={gpus * len(names)}", f"--gpus-per-node={gpus}"]
+        else:
+            # Slurm refuses a count for each node that one of the job's other nodes lacks.
+            yield from (([name], [f"--gpus={gpus}"]) for name in names)
+
+
+def _on(names: list[str]) -> list[str]:
+    count = len(names)
+    return [f"--nodelist={hostlist.compress(names)}", f"--nodes={count}", f"--ntasks={count}"]
+
+
+def _program(name: str) -> str:
+    if path := real_program(name):
+        return path
+    raise CoschedError(f"Slurm's own {name} is not on the PATH")
+
+
+def _record(job: str) -> str:
+    """The id of an array's last task also stands for the array, so there may be several."""
+    records = re.split(
+        r"(?m)^(?=JobId=)", ask(_program("scontrol"), "--details", "show", "job", job)
+    )
+    record = next((each for each in records if each.startswith(f"JobId={job} ")), "")
+    state = _field(record, "JobState")
+    if state not in ("RUNNING", "CONFIGURING"):
+        raise CoschedError(f"it is {state.lower() or 'not known to Slurm'}")
+    return record
+
+
+def _field(record: str, name: str) -> str:
+    """The first line is skipped, since it holds the job's name."""
+    match = re.search(rf"\s{name}=(\S+)", record.partition("\n")[2])
+    return match[1] if match else ""
+
+
+def _ends_at(record: str) -> float | None:
+    """From durations, which unlike EndTime depend on no time zone or format."""
+    try:
+        limit_s, run_s = (parse_duration_s(_field(record, n)) for n in ("TimeLimit", "RunTime"))
+    except BadInputError:
+        return None
+    return time.time() + limit_s - run_s
+
+
+def _cpu_counts() -> dict[str, int]:
+    """Where a site counts cores as CPUs, CPU_IDs lists their threads, and so too many."""
+    runs = re.findall(
+        r"(\d{1,6})(?:\(x(\d{1,6})\))?", os.environ.get("SLURM_JOB_CPUS_PER_NODE", "")
+    )
+    counts = [int(count) for count, times in runs for _ in range(int(times or 1))]
+    names = hostlist.expand(os.environ.get("SLURM_JOB_NODELIST", ""))
+    return dict(zip(names, counts, strict=True)) if len(names) == len(counts) else {}
+
+
+def _memory_asked_mib(cores: int) -> int | None:
+    """For a site that does not account memory."""
+    for name, times in (("SLURM_MEM_PER_NODE", 1), ("SLURM_MEM_PER_CPU", cores)):
+        if re.fullmatch(r"[1-9][0-9]{0,9}", text := os.environ.get(name, "")):
+            return int(text) * times
+    return None

@@ -1,0 +1,52 @@
+"""Running a personal cluster's whole queue, for `cosched up -- COMMAND` and `--wait`."""
+
+import os
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+
+from cosched.client import Client
+from cosched.core.errors import UnreachableError
+from cosched.core.job import State
+from cosched.home import Home
+from cosched.net.views import JobView
+
+_POLL_S = 0.25
+# Jobs that wait on an idle cluster for this long are taken to be unable to start.
+_STUCK_S = 5
+
+
+def run_command(home: Home, command: Sequence[str]) -> int:
+    """As a shell reports it."""
+    process = subprocess.Popen(command, env=os.environ | {"COSCHED_HOME": str(home.path)})
+    try:
+        status = process.wait()
+    finally:
+        process.terminate()
+    return 128 - status if status < 0 else status
+
+
+def wait_for_queue(client: Client, is_up: Callable[[], bool]) -> bool:
+    """Until nothing runs and nothing more can start. False if the cluster went down first."""
+    idle_since = time.monotonic()
+    while is_up():
+        try:
+            view = client.status()
+            if view.running or view.frozen or (view.pending and _any_deferred(client)):
+                idle_since = time.monotonic()
+            elif not view.pending or time.monotonic() > idle_since + _STUCK_S:
+                return True
+        except UnreachableError:
+            idle_since = time.monotonic()
+        time.sleep(_POLL_S)
+    return False
+
+
+def failures(client: Client, since: float) -> list[JobView]:
+    jobs = client.jobs(ended_too=True, since=since)
+    return [job for job in jobs if job.state.final and job.state is not State.COMPLETED]
+
+
+def _any_deferred(client: Client) -> bool:
+    pending = (job for job in client.jobs() if job.state is State.PENDING)
+    return any((job.begin_at or 0) > time.time() for job in pending)
