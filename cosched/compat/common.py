@@ -6,6 +6,7 @@ from typing import Literal
 
 from cosched import __version__
 from cosched.cli.output import say
+from cosched.client import Client
 from cosched.core.errors import BadInputError
 from cosched.core.spec import JobSpec
 from cosched.net.views import JobView
@@ -42,6 +43,23 @@ def node_count(job: JobView) -> int:
     if job.allocation:
         return len(job.allocation)
     return job.request.nodes or sum(g.count for g in job.request.groups if g.own_node) + 1
+
+
+def current_queues(client: Client, names: Iterable[str]) -> list[str]:
+    """Where a job goes that names each of these.
+
+    A tool that submits to an old queue asks after its jobs there, and takes their absence to mean
+    that they have ended.
+    """
+    known = [queue.name for queue in client.site().queues]
+
+    def current(name: str) -> str:
+        from cosched.cli.submit import read_submission
+
+        mapped = read_submission(["-q", name, "--", "true"], "qsub").spec.queue
+        return mapped if mapped in known else known[0]
+
+    return [name if name in known else current(name) for name in names]
 
 
 def spec_from(argv: list[str], command: Literal["qsub", "sbatch"]) -> JobSpec:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from cosched.cli.arguments import Parser
 from cosched.client import Client
 from cosched.compat import pbs_records, pbs_tables
-from cosched.compat.common import VERSION, clock, items, report
+from cosched.compat.common import VERSION, clock, current_queues, items, report
 from cosched.compat.pbs import job_id
 from cosched.compat.pbs_records import Attributes, count_letters, letter
 from cosched.compat.pbs_tables import Heading, ruled
@@ -67,7 +67,10 @@ def qstat(argv: list[str]) -> int:
     if arguments.Q or arguments.q:
         _show_queues(client, arguments)
         return 0
-    jobs, problems = _select(client, arguments.names, arguments.u, arguments.x or arguments.H)
+    names = arguments.names
+    if arguments.f or arguments.F:
+        names = [_as_current(client, name) for name in names]
+    jobs, problems = _select(client, names, arguments.u, arguments.x or arguments.H)
     jobs = [job for job in jobs if job.tasks or not arguments.J]
     if arguments.t:
         jobs = [row for job in jobs for row in (client.tasks(job) if job.tasks else [job])]
@@ -101,6 +104,11 @@ def qselect(argv: list[str]) -> int:
         if named and (arguments.s is None or letter(job) in arguments.s.replace("F", "C")):
             print(job.id)
     return 0
+
+
+def _as_current(client: Client, name: str) -> str:
+    queue = name.partition("@")[0]
+    return current_queues(client, [queue])[0] if queue[:1].isalpha() else name
 
 
 def _select(

@@ -67,6 +67,7 @@ def shared_cluster(tmp_path_factory):
         cluster.up("nodes=2,cores=4,gpus=2,mem=8G")
         cluster.me = subprocess.check_output(["id", "-un"], text=True).strip()
         cluster.configure("daemon", SITE % {"me": cluster.me})
+        (cluster.home / "etc/submit.toml").write_text('[[queue]]\nname = "debug"\nqueue = "short"')
         cluster.run("shims", "bin")
         yield cluster
     finally:

@@ -11,7 +11,9 @@ from cosched.client import Client
 from cosched.compat.slurm import rows, sacct, squeue, words
 from cosched.compat.slurm.sinfo import FIELDS as NODE_FIELDS
 from cosched.core.errors import BadInputError
+from cosched.core.job import Caller, User
 from cosched.core.spec import JobId
+from cosched.net.views import Pong
 from support.cluster import eventually, until
 
 FOREVER = "exec sleep 1000"
@@ -50,6 +52,15 @@ def test_squeue_filters_and_sorts(sh):
         f"--job {a},999999999,{c} -S i": [a, c],
     }.items():
         assert sh.lines(f"squeue -h -o %i {options}") == expected, options
+
+
+def test_a_job_is_listed_under_the_old_partition_that_it_named(sh):
+    old, short = sh.sbatch("true", "-H -p old"), sh.sbatch("true", "-H -p debug")
+    assert sh.lines("squeue -h -o %i -p old") == [old]
+    assert sh.lines("squeue -h -o %i -p debug") == [short]
+    assert sh.lines("qstat -f -1 old")[0] == f"Job Id: {old}"
+    sh("scancel -p old")
+    assert len(sh.lines("squeue -h")) == 2
 
 
 def test_an_ended_job_stays_in_squeue_for_a_while(sh, monkeypatch):
@@ -195,6 +206,15 @@ def test_scancel_ends_only_what_matches(sh):
     sh.becomes(running, "CANCELLED")
 
 
+def test_an_ordinary_user_means_their_own_jobs(sh, monkeypatch):
+    job = sh.sbatch("true", "-H -J shared")
+    with monkeypatch.context() as patch:
+        patch.setattr(Client, "ping", lambda _: Pong("", Caller(User(4242, "ada"))))
+        sh("scancel --name shared")
+        assert sh("sacct -n") == sh("squeue -h --me") == ""
+        assert sh("sacct -a -nXP -o jobid,state --name shared") == f"{job}|PENDING\n"
+
+
 def test_scancel_cancels_an_arrays_waiting_tasks_and_leaves_the_running(sh):
     job = sh.sbatch(FOREVER, "-a 1-5%1")
     sh.becomes(f"{job}_1", "RUNNING")
@@ -254,6 +274,8 @@ def test_scontrol_shows_the_cluster(sh, monkeypatch):
     assert "Invalid job id specified" in sh.error("scontrol show job 999999999", status=1)
     assert sh("scontrol show hostlist a2,a1,a3") == "a[2,1,3]\n"
     assert sh("scontrol show hostlistsorted a2,a10,a1") == "a[1-2,10]\n"
+    (hosts := sh.cluster.work / "hosts").write_bytes(b"\xef\xbb\xbfa1\r\na2\r\n")
+    assert sh(f"scontrol show hostlist {hosts}") == "a[1-2]\n"
     monkeypatch.setenv("SLURM_JOB_NODELIST", "gpu[09-10]")
     assert sh("scontrol show hostname") == "gpu09\ngpu10\n"
 

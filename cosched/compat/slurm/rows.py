@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from cosched.client import Client
 from cosched.compat.arrays import format_indices, indices
-from cosched.compat.common import items, node_count
+from cosched.compat.common import current_queues, items, node_count
 from cosched.compat.slurm import words
 from cosched.core.job import State
 from cosched.core.spec import JobId
@@ -158,6 +158,10 @@ class Filter(NamedTuple):
             items(arguments.account),
             hostlist.expand(",".join(arguments.nodelist or ())),
         )
+
+    def with_current_queues(self, client: Client) -> "Filter":
+        """For listing only: a mistyped queue must not make scancel end the default one's jobs."""
+        return self._replace(queues=current_queues(client, self.queues)) if self.queues else self
 
     def jobs(self, client: Client, ids: list[JobId], since: float | None) -> Iterator[JobView]:
         """The named jobs that exist; or else those that go on, and those that ended `since`."""

@@ -210,7 +210,7 @@ def _lines(arguments: argparse.Namespace, by_number: bool) -> Iterator[Line]:
     until = math.inf if arguments.endtime.lower() == "now" else read_time(arguments.endtime)
 
     client = Client()
-    chosen = Filter.of(arguments, client)
+    chosen = Filter.of(arguments, client).with_current_queues(client)
     if arguments.allusers:
         chosen = chosen._replace(users=[])
     elif not (named or chosen.users or (caller := client.ping().caller).admin):

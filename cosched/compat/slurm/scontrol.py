@@ -5,7 +5,6 @@ import signal
 import time
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from pathlib import Path
 
 from cosched.cli.output import printable
 from cosched.client import Client
@@ -21,6 +20,7 @@ from cosched.core.spec import JobId
 from cosched.jobscript import hostlist
 
 _STOP_ARRIVES_S = 30
+_MAX_FILE_CHARS = 16 << 20
 _ABOUT = (
     "Commands: show job|node|partition [NAME], show config, show hostnames|hostlist [LIST], "
     "hold|release|requeue ID..., update JobId=ID KEY=VALUE..., update NodeName=LIST "
@@ -158,5 +158,13 @@ def _hostnames(texts: list[str]) -> list[str]:
 
 def _hostlist(texts: list[str], in_order: bool = False) -> list[str]:
     """A list that starts with a slash is a file of names."""
-    names = _hostnames([os.fsdecode(Path(t).read_bytes()) if t[:1] == "/" else t for t in texts])
+    names = _hostnames([_read(text) if text.startswith("/") else text for text in texts])
     return [hostlist.compress(sorted(names, key=natural_order) if in_order else names)]
+
+
+def _read(path: str) -> str:
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(_MAX_FILE_CHARS + 1)
+    if len(text) > _MAX_FILE_CHARS or "\0" in text:
+        raise BadInputError(f"{path} is not a list of host names in UTF-8")
+    return text

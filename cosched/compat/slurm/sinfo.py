@@ -6,7 +6,7 @@ import time
 from typing import NamedTuple
 
 from cosched.client import Client
-from cosched.compat.common import items
+from cosched.compat.common import current_queues, items
 from cosched.compat.slurm import formats, nodes
 from cosched.compat.slurm.formats import Column, Field
 from cosched.compat.slurm.options import SlurmParser
@@ -155,9 +155,10 @@ def sinfo(argv: list[str]) -> int:
         if arguments.Format
         else formats.short_format(arguments.format or _usual_format(arguments), FIELDS)
     )
-    states, partitions = _states(arguments), items(arguments.partition)
+    states = _states(arguments)
     names = set(hostlist.expand(",".join(arguments.nodes or ())))
     client = Client()
+    partitions = current_queues(client, items(arguments.partition))
     queues = [q for q in client.site().queues if not partitions or q.name in partitions]
     chosen = [
         node

@@ -140,7 +140,7 @@ def squeue(argv: list[str]) -> int:
     # Scripts take this failure as the sign that a job has gone.
     if len(ids) == 1 and not any(map(is_recent, client.show_known(ids)[0])):
         raise CoschedError("Invalid job id specified")
-    chosen = Filter.of(arguments, client)
+    chosen = Filter.of(arguments, client).with_current_queues(client)
     jobs = chosen.jobs(client, ids, time.time() - words.MIN_JOB_AGE_S if ended_too else None)
     found = [
         row

@@ -47,6 +47,7 @@ _RENAMED = {State.HELD: "PENDING", State.FROZEN: "SUSPENDED", State.LOST: "NODE_
 _WAITING = {
     "held by its owner": "JobHeldUser",
     "held by": "JobHeldAdmin",
+    "start time": "BeginTime",
     "waiting for job": "Dependency",
     "array throttle": "JobArrayTaskLimit",
     "queue limit": "QOSResourceLimit",
@@ -81,8 +82,6 @@ def states_named(texts: Iterable[str] | None) -> set[str]:
 def reason(job: JobView) -> str:
     """Always one word."""
     if state(job) == "PENDING":
-        if job.state is State.PENDING and (job.begin_at or 0) > time.time():
-            return "BeginTime"
         known = (word for start, word in _WAITING.items() if job.reason.startswith(start))
         return next(known, "Resources")
     if job.state is State.FAILED and not job.exit_code:
