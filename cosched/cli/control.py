@@ -57,11 +57,11 @@ def signal(argv: list[str]) -> int:
         help="the job's script (the default), the tasks of its `cosched run` steps, or all of it",
     )
     arguments = parser.parse_intermixed_args(argv)
-    number = _signal_number(arguments.signal)
-    return _report(Client().signal(list(map(JobId.parse, arguments.ids)), number, arguments.to))
+    number = signal_number(arguments.signal)
+    return report(Client().signal(list(map(JobId.parse, arguments.ids)), number, arguments.to))
 
 
-def _signal_number(text: str) -> int:
+def signal_number(text: str) -> int:
     if known := Signals.__members__.get("SIG" + text.upper().removeprefix("SIG")):
         return int(known)
     if text in map(str, range(1, 65)):
@@ -70,10 +70,10 @@ def _signal_number(text: str) -> int:
 
 
 def act(verb: Verb, ids: list[JobId], program: str = "cosched") -> int:
-    return _report(Client().control(verb, ids), program)
+    return report(Client().control(verb, ids), program)
 
 
-def _report(problems: list[str], program: str = "cosched") -> int:
+def report(problems: list[str], program: str = "cosched") -> int:
     for problem in problems:
         say(problem, program)
     return 1 if problems else 0

@@ -17,7 +17,7 @@ from cosched.home import Home, outer_job
 from cosched.net.views import ClusterView
 from cosched.personal import batch, lifecycle
 from cosched.personal.allocation import claim as claims
-from cosched.personal.allocation import cluster
+from cosched.personal.allocation import cluster, keeper
 from cosched.personal.layout import Nodes, configured_nodes, parse_emulation
 
 _FAILURES_SHOWN = 10
@@ -138,11 +138,14 @@ def _is_up(home: Home) -> bool:
 def _run_queue(home: Home, command: list[str], began_at: float, *, leave_up: bool) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: sys.exit(128 + received))
-    client = Client(home.socket)
+    client, claim = Client(home.socket), claims.read(home)[0]
     try:
         status = batch.run_command(home, command) if command else 0
         if not batch.wait_for_queue(client, lambda: _is_up(home)):
-            say(f"the cluster went down before its jobs were done; see {home.path / 'log'}")
+            if claim and keeper.is_ending(claim):
+                say(f"{claim.grant} is about to end, so the cluster went down with jobs left")
+            else:
+                say(f"the cluster went down with jobs left; see {home.path / 'log'}")
             _say_how_to_go_on(home)
             return status or 1
         failures, view = batch.failures(client, began_at), client.status()

@@ -197,6 +197,7 @@ class JobViews:
             peak_memory_mib=task.peak_memory_mib if measured else None,
             measured=task.measured if measured else None,
             filling=task.state is State.RUNNING and task.shares[0].filling,
+            filled_s=round(task.filled_s, 3),
             events=task.events,
         )
 

@@ -51,6 +51,16 @@ JobId=12 ArrayJobId=12 JobName=x JobState=FAILED
     assert grant.ends_at == pytest.approx(time.time() + 86_400, abs=600)
 
 
+def test_without_slurms_commands_this_nodes_part_is_used(answers, monkeypatch):
+    variables = {"SLURMD_NODENAME": "g1", "SLURM_CPUS_ON_NODE": "3", "SLURM_MEM_PER_NODE": "900"}
+    for name, value in (variables | {"CUDA_VISIBLE_DEVICES": "2,3"}).items():
+        monkeypatch.setenv(name, value)
+    grant = slurm.read("12")
+    assert sizes(grant) == [("g1", 3, 900, 2)]
+    assert "srun is not on the PATH" in grant.warnings[0]
+    assert [each.argv for each in slurm.launchers(grant, ["pilot"])] == [["pilot", "g1"]]
+
+
 def test_torques_cores_are_lines_and_its_gpus_are_in_a_file(answers, tmp_path, monkeypatch):
     answers(
         "qstat",

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from cosched.core.errors import CoschedError
+from cosched.core.errors import UnreachableError
 
 _ANSWER_S = 60
 # In the comment that every shim starts with.
@@ -35,6 +35,8 @@ class Grant(Struct, frozen=True, kw_only=True):
     ends_at: float | None
     # A file that the scheduler removes when the job ends.
     sign_of_life: str | None = None
+    # The scheduler's commands do not work here, so the one pilot is started without them.
+    by_itself: bool = False
     warnings: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -67,10 +69,10 @@ def ask(*argv: str) -> str:
             argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_ANSWER_S
         )
     except subprocess.TimeoutExpired:
-        raise CoschedError(f"{name} gave no answer in {_ANSWER_S} s") from None
+        raise UnreachableError(f"{name} gave no answer in {_ANSWER_S} s") from None
     if done.returncode:
         said = os.fsdecode(done.stderr).strip().rpartition("\n")[2]
-        raise CoschedError(f"{name} failed: {said or f'exit status {done.returncode}'}")
+        raise UnreachableError(f"{name} failed: {said or f'exit status {done.returncode}'}")
     return os.fsdecode(done.stdout)
 
 

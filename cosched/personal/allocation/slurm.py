@@ -2,11 +2,12 @@
 
 import os
 import re
+import socket
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 
-from cosched.core.errors import BadInputError, CoschedError
+from cosched.core.errors import BadInputError, CoschedError, UnreachableError
 from cosched.core.units import parse_duration_s
 from cosched.cpu_list import parse_cpu_list
 from cosched.jobscript import hostlist
@@ -21,8 +22,13 @@ _DROPPED = ("SLURM_", "SLURMD_", "SRUN_", "CUDA_VISIBLE_DEVICES")
 
 
 def read(job: str) -> Grant:
-    _program("srun")
-    record = _record(job)
+    try:
+        _program("srun")
+        record = _record(job)
+    except UnreachableError as error:
+        if "SLURM_CPUS_ON_NODE" not in os.environ:
+            raise
+        return _this_node(job, str(error))
     counts = _cpu_counts()
     nodes = []
     for names, cpu_ids, memory_mib, rest in _DETAIL.findall(record):
@@ -54,11 +60,32 @@ def read(job: str) -> Grant:
     )
 
 
+def _this_node(job: str, obstacle: str) -> Grant:
+    """From the variables alone, as in a container that has no Slurm."""
+    name = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
+    cores = _number("SLURM_CPUS_ON_NODE") or 1
+    gpus = re.findall(
+        r"[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", "").replace("NoDevFiles", "")
+    )
+    node = NodeGrant(name=name, cores=cores, memory_mib=_memory_asked_mib(cores), gpus=len(gpus))
+    return Grant(
+        scheduler="Slurm",
+        job=job,
+        nodes=(node,),
+        here=name,
+        ends_at=_number("SLURM_JOB_END_TIME"),
+        by_itself=True,
+        warnings=(f"only this node is used, since {obstacle}",),
+    )
+
+
 def ends_at(job: str) -> float | None:
     return _ends_at(_record(job))
 
 
 def launchers(grant: Grant, pilot: list[str]) -> list[Launcher]:
+    if grant.by_itself:
+        return [Launcher([*pilot, grant.nodes[0].name], dict(os.environ))]
     environment = {
         name: value
         for name, value in os.environ.items()
@@ -104,14 +131,18 @@ def _on(names: list[str]) -> list[str]:
 def _program(name: str) -> str:
     if path := real_program(name):
         return path
-    raise CoschedError(f"Slurm's own {name} is not on the PATH")
+    raise UnreachableError(f"Slurm's own {name} is not on the PATH")
 
 
 def _record(job: str) -> str:
     """The id of an array's last task also stands for the array, so there may be several."""
-    records = re.split(
-        r"(?m)^(?=JobId=)", ask(_program("scontrol"), "--details", "show", "job", job)
-    )
+    try:
+        answer = ask(_program("scontrol"), "--details", "show", "job", job)
+    except UnreachableError as error:
+        if "Invalid job id" not in str(error):
+            raise
+        answer = ""
+    records = re.split(r"(?m)^(?=JobId=)", answer)
     record = next((each for each in records if each.startswith(f"JobId={job} ")), "")
     state = _field(record, "JobState")
     if state not in ("RUNNING", "CONFIGURING"):
@@ -146,7 +177,9 @@ def _cpu_counts() -> dict[str, int]:
 
 def _memory_asked_mib(cores: int) -> int | None:
     """For a site that does not account memory."""
-    for name, times in (("SLURM_MEM_PER_NODE", 1), ("SLURM_MEM_PER_CPU", cores)):
-        if re.fullmatch(r"[1-9][0-9]{0,9}", text := os.environ.get(name, "")):
-            return int(text) * times
-    return None
+    return _number("SLURM_MEM_PER_NODE") or (_number("SLURM_MEM_PER_CPU") or 0) * cores or None
+
+
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "")
+    return int(text) if re.fullmatch(r"[1-9][0-9]{0,11}", text) else None
