@@ -1,10 +1,10 @@
 """The parts of scontrol that scripts and workflow tools call."""
 
 import os
+import signal
 import time
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from pathlib import Path
 
 from cosched.cli.output import printable
 from cosched.client import Client
@@ -16,8 +16,11 @@ from cosched.compat.slurm.update import update
 from cosched.core.control import Verb
 from cosched.core.errors import BadInputError, CoschedError, UnreachableError
 from cosched.core.pool import natural_order
+from cosched.core.spec import JobId
 from cosched.jobscript import hostlist
 
+_STOP_ARRIVES_S = 30
+_MAX_FILE_CHARS = 16 << 20
 _ABOUT = (
     "Commands: show job|node|partition [NAME], show config, show hostnames|hostlist [LIST], "
     "hold|release|requeue ID..., update JobId=ID KEY=VALUE..., update NodeName=LIST "
@@ -50,7 +53,28 @@ def _control(verb: Verb, texts: list[str]) -> int:
     ids = job_ids(text.lower().removeprefix("jobid=").removeprefix("job=") for text in texts)
     if not ids:
         raise BadInputError(f"{verb} needs a job's id")
-    return report(Client().control(verb, ids), "scontrol")
+    client = Client()
+    if verb == "requeue" and _includes_this_job(client, ids):
+        return report(_requeue_self(client, ids), "scontrol")
+    return report(client.control(verb, ids), "scontrol")
+
+
+def _includes_this_job(client: Client, ids: list[JobId]) -> bool:
+    own = os.environ.get("COSCHED_JOB_ID", "")
+    names = (own, own.partition("_")[0])
+    return bool(own) and any(job.id in names for job in client.show_known(ids)[0])
+
+
+def _requeue_self(client: Client, ids: list[JobId]) -> list[str]:
+    """Returns once the job has been told to stop, and outlives that signal.
+
+    submitit fails if this command is killed. And a script that went on to exit 0 before the stop
+    reached its node would count as completed, and not run again.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    if not (problems := client.control("requeue", ids)):
+        signal.sigtimedwait([signal.SIGTERM], _STOP_ARRIVES_S)
+    return problems
 
 
 def _ping(_: list[str]) -> int:
@@ -134,5 +158,13 @@ def _hostnames(texts: list[str]) -> list[str]:
 
 def _hostlist(texts: list[str], in_order: bool = False) -> list[str]:
     """A list that starts with a slash is a file of names."""
-    names = _hostnames([os.fsdecode(Path(t).read_bytes()) if t[:1] == "/" else t for t in texts])
+    names = _hostnames([_read(text) if text.startswith("/") else text for text in texts])
     return [hostlist.compress(sorted(names, key=natural_order) if in_order else names)]
+
+
+def _read(path: str) -> str:
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(_MAX_FILE_CHARS + 1)
+    if len(text) > _MAX_FILE_CHARS or "\0" in text:
+        raise BadInputError(f"{path} is not a list of host names in UTF-8")
+    return text
