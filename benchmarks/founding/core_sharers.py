@@ -58,13 +58,13 @@ def filler(plan_file: Path) -> int:
     turn_at = time.monotonic() + SETTLE_S + LIGHT_S
     write_atomically(plan_file, json.dumps({"cpu": cpu, "turn_at": turn_at}))
     marks = [_spin(until) for until in (turn_at - LIGHT_S, turn_at)]
-    stayed = os.sched_getaffinity(0) == {cpu}
+    moved = os.sched_getaffinity(0) != {cpu}
     marks.append(_spin(turn_at + BUSY_S))
-    return report(stayed, light_s=marks[1] - marks[0], busy_s=marks[2] - marks[1])
+    return report(True, moved=moved, light_s=marks[1] - marks[0], busy_s=marks[2] - marks[1])
 
 
 def _spin(until: float) -> float:
-    """The CPU time at `until`, which stands still if the process gets to see it only later."""
+    """The CPU time at `until`. It stands still while the process waits for the core."""
     while time.monotonic() < until:
         pass
     return time.process_time()

@@ -165,8 +165,11 @@ def _compile(folder: Path) -> Path:
     return program
 
 
-def share_a_core(node: Node) -> Shares:
-    """The owner holds every core, or the filler would be given a free one."""
+def share_a_core(node: Node) -> Shares | None:
+    """None if the filler was moved meanwhile, as it may be where other processes starve it.
+
+    The owner holds every core, or the filler would be given a free one.
+    """
     plan, cores = node.folder / "plan.json", node.view.cores
     plan.unlink(missing_ok=True)
     program = script("core_sharers.py")
@@ -177,6 +180,8 @@ def share_a_core(node: Node) -> Shares:
         node.submit("filler", "--filler --mem 128M", [*program, "filler", plan]),
     ]
     results = [ended.result for ended in node.wait(ids, _PATIENCE_S)]
+    if results[1]["moved"]:
+        return None
     return Shares(
         *(result["light_s"] / core_sharers.LIGHT_S for result in results),
         *(result["busy_s"] / core_sharers.BUSY_S for result in results),

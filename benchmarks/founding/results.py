@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from core_sharers import DUTY
-from experiment import EXCLUSIVE, JOBS, NARROW, Experiment, Setup, Shares, Trial
+from experiment import EXCLUSIVE, FILLERS, JOBS, NARROW, Experiment, Setup, Shares, Trial
 from page import processor, table
 
 _MOST_DISTURBANCE = 0.1
@@ -100,5 +100,7 @@ def _conditions(results: Results) -> Iterator[str]:
         yield f"The solver ran a CUDA kernel on {experiment.gpu}."
     else:
         yield "**No GPU was used**, as the node has none: the solver's device time is a sleep."
-    if not results.shares:
+    if FILLERS not in results.trials:
         yield "**Fillers were not measured**: the node declines them, for want of a cpu cgroup."
+    elif missing := repeats - len(results.shares):
+        yield f"Left out for one shared core, since the filler was moved: {missing} of the repeats."

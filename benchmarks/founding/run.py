@@ -27,8 +27,8 @@ def measure(node: Node, repeats: int, solver_s: float) -> Results:
             trial = experiment.trial(setup)
             results.trials[setup].append(trial)
             print(f"{repeat + 1}/{repeats} {setup.name}: {trial.all_done_s:.1f} s", file=sys.stderr)
-        if node.takes_fillers:
-            results.shares.append(share_a_core(node))
+        if node.takes_fillers and (shares := share_a_core(node)):
+            results.shares.append(shares)
     return results
 
 
