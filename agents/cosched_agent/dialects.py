@@ -4,8 +4,7 @@ Those that were known at submission are in the job's environment already.
 """
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from cosched.jobscript.hostlist import compress
 from cosched.log_paths import expand_path
 from cosched.net.link import LaunchOrder
 from cosched.payload import Dialect, Payload
+from cosched.steps.counts import repeats
 
 _GPUFILE = "gpufile"
 _PE_HOSTFILE = "pe_hostfile"
@@ -91,12 +91,14 @@ def _slurm(launch: _Launch) -> Provisions:
         "JOB_USER": order.owner.name,
         "JOB_UID": order.owner.uid,
         "CLUSTER_NAME": "cosched",
-        "TASKS_PER_NODE": _repeats(s.ranks for s in shares),
-        "JOB_CPUS_PER_NODE": _repeats(len(s.cores) for s in shares),
+        "TASKS_PER_NODE": repeats(s.ranks for s in shares),
+        "JOB_CPUS_PER_NODE": repeats(len(s.cores) for s in shares),
     }
     # The count may have changed since the submission.
     if b"SLURM_NTASKS" in launch.payload.environment:
         job["NTASKS"] = job["NPROCS"] = spec.request.ranks
+    if spec.append:
+        job["OPEN_MODE"] = "a"
     if spec.account:
         job["JOB_ACCOUNT"] = spec.account
     if order.attempt.number > 1:
@@ -115,12 +117,6 @@ def _slurm(launch: _Launch) -> Provisions:
         node_variables |= {"SLURM_GPUS_ON_NODE": str(len(gpus)), "SLURM_JOB_GPUS": ",".join(gpus)}
     job_variables = {f"SLURM_{name}": str(value) for name, value in job.items()}
     return Provisions(job_variables | {"ENVIRONMENT": "BATCH"}, node_variables, {})
-
-
-def _repeats(counts: Iterable[int]) -> str:
-    """As in `4(x2),1`."""
-    runs = ((count, len(list(same))) for count, same in groupby(counts))
-    return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
 
 
 def _sge(launch: _Launch) -> Provisions:

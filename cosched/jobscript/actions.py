@@ -18,8 +18,7 @@ TYPE_IT = "it belongs on the command line"
 class Option(Struct, frozen=True):
     # The spellings, with spaces between.
     flags: str
-    # What the value is called in the help text. Empty for an option that takes none, and in
-    # brackets for one that takes it only after `=`.
+    # What the value is called in the help text. Empty for an option that takes none.
     value: str
     action: Action
     help: str = ""
@@ -27,6 +26,11 @@ class Option(Struct, frozen=True):
     not_in_script: str = ""
     # Templates often leave such a value blank, and the job is none the worse.
     may_be_blank: bool = False
+
+    @property
+    def takes_only_glued(self) -> bool:
+        """Its value is optional, so the next word is never it."""
+        return self.value.startswith("[=")
 
 
 def by_flag(options: Iterable[Option]) -> dict[str, Option]:
@@ -48,6 +52,11 @@ def path(field: str) -> Action:
         setattr(settings, field, Said(text, origin))
 
     return action
+
+
+def last(name: str) -> Action:
+    """For a list that a later one replaces, and that is therefore read at the end."""
+    return lambda settings, text, origin: settings.said.update({name: Said(text, origin)})
 
 
 def array(separator: str = ".", *, pbs: bool = False) -> Action:

@@ -74,4 +74,4 @@ def _spellings(option: Option, command: Command) -> str:
     flags = option.flags.split()
     if command == "submit":
         flags = ["-h", *flags] if option is HELP else [flag for flag in flags if flag != "-h"]
-    return f"{', '.join(flags)} {option.value}"
+    return ", ".join(flags) + ("" if option.takes_only_glued else " ") + option.value

@@ -1,9 +1,8 @@
 """cosched's and PBS's options: one table for the command line, `#PBS` lines and the help text."""
 
 from cosched.core.errors import BadInputError
-from cosched.core.request import MAX_EXCLUDED
 from cosched.core.spec import Dependency
-from cosched.jobscript import mail, moments, pbs_lists, slurm_values, values
+from cosched.jobscript import mail, moments, pbs_lists, values
 from cosched.jobscript.actions import (
     TYPE_IT,
     Action,
@@ -11,6 +10,7 @@ from cosched.jobscript.actions import (
     array,
     by_flag,
     ignored,
+    last,
     nothing,
     path,
     refused,
@@ -31,12 +31,6 @@ def set_comment(settings: Settings, text: str, origin: Origin) -> None:
     settings.comment = values.unicode(text)
     if len(settings.comment) > _MAX_COMMENT_CHARS:
         raise BadInputError(f"it is over the limit of {_MAX_COMMENT_CHARS:,} characters")
-
-
-def set_excluded(settings: Settings, text: str, origin: Origin) -> None:
-    settings.excluded_hosts = frozenset(slurm_values.hosts(settings, text))
-    if len(settings.excluded_hosts) > MAX_EXCLUDED:
-        raise BadInputError(f"at most {MAX_EXCLUDED:,} nodes can be excluded")
 
 
 def set_shell(settings: Settings, text: str, origin: Origin) -> None:
@@ -101,7 +95,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("--gpu-model", "MODEL", store("gpu_model", values.label), "Only GPUs of this model"),
         Option("--device", "KIND[=N]", _device, "Named devices for each rank"),
         Option("-n --exclusive", "", switch("exclusive"), "Share no node with another job"),
-        Option("--exclude", "HOSTS", set_excluded, "Avoid these nodes, as in n[1-4],gpu2"),
+        Option("--exclude", "HOSTS", last("exclude"), "Avoid these nodes, as in n[1-4],gpu2"),
         Option("--time", "DURATION", _time, "Walltime: 90s, 30m, 2h or HH:MM:SS"),
         Option("-l", "RESOURCES", pbs_lists.add_resources,
                "PBS resources, as in nodes=2:ppn=4:gpus=1 or select=2:ncpus=4,walltime=1:00:00"),

@@ -7,6 +7,9 @@ from msgspec import Struct
 
 from cosched.core.errors import BadInputError
 
+# A message that quotes a huge value keeps this much of each end.
+_MESSAGE_END_CHARS = 200
+
 
 class Origin(Struct, frozen=True):
     """A line of a script. With no line, a variable, or with no name either, the command line."""
@@ -37,6 +40,8 @@ class Origin(Struct, frozen=True):
             yield
         except BadInputError as error:
             text = f"{subject}: {error}"
+            if len(text) > 2 * _MESSAGE_END_CHARS:
+                text = f"{text[:_MESSAGE_END_CHARS]}...{text[-_MESSAGE_END_CHARS:]}"
             if self.in_script and "$" in value:
                 text += ". Directives do not expand variables, so give this on the command line"
             raise self.error(text) from None

@@ -48,7 +48,7 @@ def read_variables(environment: Mapping[bytes, bytes], command: Command) -> list
         option, value = SLURM_OPTIONS[flag], environment.get(name.encode())
         if value is None:
             continue
-        if option.value and not _is_optional(option):
+        if option.value and not option.takes_only_glued:
             if value:
                 statements.append(Statement(name, option, to_text(value), Origin(name)))
         elif value.lower() not in (b"0", b"no"):
@@ -81,10 +81,6 @@ def _is_weighty(option: Option | None) -> bool:
     return bool(option and _WEIGHTY.search(option.flags))
 
 
-def _is_optional(option: Option) -> bool:
-    return option.value.startswith("[") and option.value.index("]") == len(option.value) - 1
-
-
 def _take_option(rest: list[str], origin: Origin) -> list[Statement]:
     """Consume one word, and its value if that is the next. `rest` is in reverse order."""
     word = rest.pop()
@@ -114,7 +110,7 @@ def _take_option(rest: list[str], origin: Origin) -> list[Statement]:
 
 
 def _next_value(flag: str, option: Option, rest: list[str], origin: Origin) -> str:
-    return "" if _is_optional(option) else take_value(flag, option, rest, origin)
+    return "" if option.takes_only_glued else take_value(flag, option, rest, origin)
 
 
 def _long_option(name: str, origin: Origin) -> tuple[str, Option | None]:

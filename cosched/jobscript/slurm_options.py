@@ -8,16 +8,17 @@ from cosched.jobscript.actions import (
     by_flag,
     first_queue,
     ignored,
+    last,
     nothing,
     path,
     refused,
     store,
     switch,
 )
-from cosched.jobscript.options import HELP, OPTIONS, set_begin, set_comment, set_excluded
+from cosched.jobscript.options import HELP, OPTIONS, set_begin, set_comment
 from cosched.jobscript.origin import Origin
 from cosched.jobscript.settings import Settings
-from cosched.jobscript.slurm_resources import count, flag, gpus, last, memory
+from cosched.jobscript.slurm_resources import count, flag, gpus, memory
 
 
 def _or_unset(field: str, action: Action) -> Action:
@@ -63,7 +64,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
     "Size": (
         Option("-N --nodes", "N[-N]", slurm_resources.set_nodes, "Nodes"),
         Option("-n --ntasks", "N", count("ntasks"), "Tasks (default one for each node)"),
-        Option("--ntasks-per-node --tasks-per-node", "N", count("ntasks-per-node"),
+        Option("--ntasks-per-node", "N", count("ntasks-per-node"),
                "Tasks on each node; with --ntasks, the most"),
         Option("--ntasks-per-gpu", "N", count("ntasks-per-gpu"), "Tasks for each GPU"),
         Option("-c --cpus-per-task", "N", count("cpus-per-task"), "Cores for each task"),
@@ -74,15 +75,13 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("--mem-per-cpu", "SIZE", memory("mem-per-cpu"), "Memory for each core"),
         Option("--mem-per-gpu", "SIZE", memory("mem-per-gpu"), "Memory for each GPU"),
         Option("--gres", "LIST", last("gres"), "For each node, as in gpu:2 or gpu:a100:2"),
-        Option("-G --gpus", "[MODEL:]N", gpus("gpus"), "GPUs in all"),
-        Option("--gpus-per-node", "[MODEL:]N", gpus("gpus-per-node"), "GPUs on each node"),
-        Option("--gpus-per-task", "[MODEL:]N", gpus("gpus-per-task"), "GPUs for each task"),
-        Option("--exclusive", "[user]", slurm_values.set_exclusive, "Share no node"),
-        Option("-w --nodelist", "HOSTS", slurm_resources.set_hosts(file=False), "Use these nodes",
-               may_be_blank=True),
-        Option("-F --nodefile", "PATH", slurm_resources.set_hosts(file=True),
-               "Use the nodes in this file"),
-        Option("-x --exclude", "HOSTS", set_excluded, "Avoid these nodes", may_be_blank=True),
+        Option("-G --gpus", "[TYPE:]N", gpus("gpus"), "GPUs in all"),
+        Option("--gpus-per-node", "[TYPE:]N", gpus("gpus-per-node"), "GPUs on each node"),
+        Option("--gpus-per-task", "[TYPE:]N", gpus("gpus-per-task"), "GPUs for each task"),
+        Option("--exclusive", "[=user]", slurm_values.set_exclusive, "Share no node"),
+        Option("-w --nodelist", "HOSTS", last("nodelist"), "Use these nodes", may_be_blank=True),
+        Option("-F --nodefile", "PATH", slurm_resources.set_nodefile, "Use the nodes in this file"),
+        Option("-x --exclude", "HOSTS", last("exclude"), "Avoid these nodes", may_be_blank=True),
         Option("-C --constraint", "LIST", last("constraint"), "Features that the site has mapped",
                may_be_blank=True),
         Option("-t --time", "TIME", slurm_values.set_time,
@@ -97,7 +96,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "As in afterok:1:2,afterany:3 or singleton"),
         Option("-b --begin", "TIME", set_begin, "Not before 16:00, now+2hours or a date"),
         Option("-H --hold", "", switch("hold"), "Do not start until released"),
-        Option("--nice", "[N]", slurm_values.set_nice, "Lower the priority"),
+        Option("--nice", "[=N]", slurm_values.set_nice, "Lower the priority"),
         Option("--priority", "N", slurm_values.set_priority, "The priority"),
         Option("--requeue", "", switch("requeue"), "Run again if a node fails (the default)"),
         Option("--no-requeue", "", switch("requeue", False), "Do not"),
@@ -133,7 +132,8 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
 
 # The rest of the options of Slurm 22.05. Those whose loss would change the job are refused.
 _OTHERS = (
-    Option("--gpus-per-socket", "[MODEL:]N", gpus("gpus-per-socket")),
+    Option("--tasks-per-node", "N", count("ntasks-per-node")),
+    Option("--gpus-per-socket", "[TYPE:]N", gpus("gpus-per-socket")),
     Option("--sockets-per-node", "N", _sockets),
     Option("-q --qos", "NAME", last("qos"), may_be_blank=True),
     refused("--container", "PATH", _NO_CONTAINER),
@@ -171,15 +171,15 @@ _OTHERS = (
     ignored("--deadline", "TIME", "a job waits for as long as it takes"),
     ignored("--time-min", "TIME", "a job gets all of its --time"),
     ignored("--kill-on-invalid-dep", "yes|no", "such a job is always cancelled", unless="(?i:yes)"),
-    ignored("-k --no-kill", "[off]", "a job ends if one of its nodes fails", unless="off"),
-    ignored("--propagate", "[LIMITS]", "a job has its node's limits", unless="(?i:none)"),
+    ignored("-k --no-kill", "[=off]", "a job ends if one of its nodes fails", unless="off"),
+    ignored("--propagate", "[=LIMITS]", "a job has its node's limits", unless="(?i:none)"),
     ignored("--reboot", "", "nodes are not rebooted"),
     ignored("--delay-boot", "MINUTES", "nodes are not rebooted"),
     ignored("--mcs-label", "LABEL", _NO_SUCH),
     ignored("--profile", "LIST", "`cosched jobs ID` shows what a job used", unless="(?i:none)"),
     _accepted("--acctg-freq", "LIST"),
     _accepted("--wckey", "KEY"),
-    _accepted("--get-user-env", "[MODE]"),
+    _accepted("--get-user-env", "[=MODE]"),
     _accepted("-s --oversubscribe"),
     _accepted("--use-min-nodes"),
     _accepted("--wait-all-nodes", "0|1"),
@@ -206,10 +206,10 @@ _IN_FULL = (
     ignored("--mpi", "TYPE", _FOR_SRUN),
     ignored("--gpu_cmode", "MODE", "the GPUs' compute mode is left as it is"),
     ignored("--segment", "N", _NO_CHOICE),
-    ignored("--resv-ports", "[N]", "MASTER_PORT holds a port for the job"),
-    ignored("--oom-kill-step", "[0|1]", "a job that runs out of memory ends"),
-    ignored("--x11", "[NODES]", "X11 is not forwarded"),
-    ignored("-I --immediate", "[SECONDS]", "a job waits for as long as it takes"),
+    ignored("--resv-ports", "[=N]", "MASTER_PORT holds a port for the job"),
+    ignored("--oom-kill-step", "[=0|1]", "a job that runs out of memory ends"),
+    ignored("--x11", "[=NODES]", "X11 is not forwarded"),
+    ignored("-I --immediate", "[=SECONDS]", "a job waits for as long as it takes"),
     ignored("--checkpoint", "TIME", "jobs are not checkpointed"),
     ignored("--checkpoint-dir", "DIR", "jobs are not checkpointed"),
     _accepted("--extra", "TEXT"),

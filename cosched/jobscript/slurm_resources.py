@@ -3,7 +3,7 @@
 import re
 
 from cosched.core.errors import BadInputError
-from cosched.core.request import MAX_COUNT, WHOLE_GPU
+from cosched.core.request import MAX_COUNT, MAX_EXCLUDED, WHOLE_GPU
 from cosched.jobscript import mapping, slurm_values, values
 from cosched.jobscript.actions import Action
 from cosched.jobscript.origin import Origin, shown
@@ -42,21 +42,12 @@ def set_nodes(settings: Settings, text: str, origin: Origin) -> None:
         _record(settings, name, number, origin)
 
 
-def set_hosts(*, file: bool) -> Action:
-    def action(settings: Settings, text: str, origin: Origin) -> None:
-        settings.hosts = slurm_values.hosts(settings, text, file=file)
-        _record(settings, "nodelist", len(settings.hosts), origin)
-
-    return action
+def set_nodefile(settings: Settings, text: str, origin: Origin) -> None:
+    settings.said["nodelist"] = Said(text if "/" in text else f"./{text}", origin)
 
 
 def flag(name: str) -> Action:
     return lambda settings, text, origin: _record(settings, name, 1, origin)
-
-
-def last(name: str) -> Action:
-    """For a list that a later one replaces, and that is therefore read at the end."""
-    return lambda settings, text, origin: settings.said.update({name: Said(text, origin)})
 
 
 def set_task_resources(settings: Settings, text: str, origin: Origin) -> None:
@@ -72,11 +63,23 @@ def set_task_resources(settings: Settings, text: str, origin: Origin) -> None:
 
 
 def read_lists(settings: Settings) -> None:
-    """Take in the last --gres, --constraint and --qos."""
-    for name, read in (("gres", _gres), ("constraint", _constraint), ("qos", _qos)):
+    """Take in the last of each of these options."""
+    readers = {"gres": _gres, "constraint": _constraint, "qos": _qos}
+    for name, read in (readers | {"nodelist": _nodelist, "exclude": _exclude}).items():
         if (said := settings.said.get(name)) and said.text:
             with said.origin.reading(f"--{name}", said.text):
                 read(settings, said.text, said.origin)
+
+
+def _nodelist(settings: Settings, text: str, origin: Origin) -> None:
+    settings.hosts = slurm_values.hosts(settings, text)
+    _record(settings, "nodelist", len(settings.hosts), origin)
+
+
+def _exclude(settings: Settings, text: str, origin: Origin) -> None:
+    settings.excluded_hosts = frozenset(slurm_values.hosts(settings, text))
+    if len(settings.excluded_hosts) > MAX_EXCLUDED:
+        raise BadInputError(f"at most {MAX_EXCLUDED:,} nodes can be excluded")
 
 
 def _gres(settings: Settings, text: str, origin: Origin) -> None:

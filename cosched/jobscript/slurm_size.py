@@ -137,7 +137,7 @@ def _relate_gpus(settings: Settings, asks: _Asks) -> None:
         asks.nodes = nodes
     if asks.node_gpus and asks.task_gpus:
         served = asks.node_gpus // asks.task_gpus
-        if served and asks.tasks and not (asks.node_tasks or asks.nodes):
+        if served and not asks.node_tasks and not (asks.tasks and asks.nodes):
             asks.node_tasks = served
         elif served < (asks.node_tasks or -(-max(1, asks.tasks) // max(1, asks.nodes))):
             _warn(settings, "gpus-per-task", "a node gets more GPUs than asked, to serve its tasks")

@@ -125,9 +125,9 @@ def node_range(text: str) -> tuple[int, int]:
     return least, values.integer(match[2] or match[1], least, MAX_COUNT)
 
 
-def hosts(settings: Settings, text: str, *, file: bool = False) -> list[str]:
+def hosts(settings: Settings, text: str) -> list[str]:
     """A value with a slash names a file that lists them."""
-    if file or "/" in text:
+    if "/" in text:
         listed = read_file(to_bytes(text), settings.cwd, "list of nodes")
         text = re.sub("#.*", "", to_text(listed))
     return list(dict.fromkeys(map(values.label, hostlist.expand(text))))

@@ -31,6 +31,7 @@ from jobscript.submitting import refusal, slurm, submit, totals, warnings
         ("-N1 --gpus-per-node=4 --gres=gpu:2", (1, 1, 1, 2, None)),
         ("-N1 --gpus-per-socket=2 --sockets-per-node=1", (1, 1, 1, 2, None)),
         ("-N2 --mincpus=6", (2, 2, 12, 0, None)),
+        ("-N2 --gpus-per-task=1 --gpus-per-node=2", (2, 4, 4, 4, None)),
         ("-O -N2 -n8 -c2", (2, 8, 4, 0, None)),
         ("-w n[2-3] --ntasks-per-node=2", (2, 4, 4, 0, None)),
         ("-c1 --mem=1500K", (1, 1, 1, 0, 2)),
