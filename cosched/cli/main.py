@@ -63,7 +63,8 @@ def guarded(program: str, run: Callable[[list[str]], int | None], argv: list[str
             reconfigure(errors="backslashreplace")
     try:
         status = run(argv) or 0
-        sys.stdout.flush()
+        if sys.stdout:
+            sys.stdout.flush()
     except BrokenPipeError:
         # Or Python would complain again when it flushes on the way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

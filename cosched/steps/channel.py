@@ -6,13 +6,13 @@ connection is never mended: each side takes it for the other's death.
 
 import os
 import socket
+import struct
 from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
 import zmq
 from zmq.utils import z85
-from zmq.utils.monitor import recv_monitor_message
 
 from cosched.core.errors import CoschedError
 from cosched.steps import messages
@@ -102,7 +102,7 @@ class Hub:
 
     def _notice_losses(self) -> None:
         while self._monitor.poll(0):
-            closed = recv_monitor_message(self._monitor)["value"]
+            _, closed = _next_event(self._monitor)
             for node in [n for n, (_, held) in self.connected.items() if held == closed]:
                 self._lose(node)
 
@@ -149,7 +149,7 @@ class Spoke:
                 self._on_message(_DOWNWARD.decode(self._socket.recv(zmq.DONTWAIT)))
 
     def _notice(self) -> None:
-        if recv_monitor_message(self._monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+        if _next_event(self._monitor)[0] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self.connected = True
         else:
             self.broken = True
@@ -166,12 +166,18 @@ def own_ip_towards(address: str) -> str | None:
     return None if own == target[0] or own.startswith("127.") else own
 
 
+def _next_event(monitor: zmq.Socket[bytes]) -> tuple[int, int]:
+    """Its kind and its descriptor. pyzmq's own reader would import asyncio, and slow each start."""
+    kind, descriptor = struct.unpack("=hi", monitor.recv_multipart()[0])
+    return kind, descriptor
+
+
 def _socket(context: zmq.Context[zmq.Socket[bytes]], kind: int) -> zmq.Socket[bytes]:
     made = context.socket(kind)
     made.linger = 0
     # The windows in `messages` bound the queues.
     made.sndhwm = made.rcvhwm = 0
-    made.maxmsgsize = 256 << 20
+    made.maxmsgsize = 64 << 20
     # The kernel's probes, since a stopped or frozen process could not answer ZeroMQ's heartbeats.
     made.handshake_ivl = 0 if kind == zmq.DEALER else 120_000
     made.tcp_keepalive = 1

@@ -15,7 +15,7 @@ from cosched.home import find_socket
 from cosched.jobscript import Submission
 from cosched.payload import JOB_VARIABLES
 from cosched.steps import messages, process
-from cosched.steps.launch import inform, run_step, with_allocation
+from cosched.steps.launch import inform, run_step, submitted_environment, with_allocation
 from cosched.steps.layout import Wishes
 from cosched.steps.messages import Environment, encoded
 from cosched.steps.options import StepOptions
@@ -72,10 +72,8 @@ def _run(
     session: Session, options: StepOptions, submission: Submission, variables: Environment
 ) -> int:
     loop, argv = session.loop, submission.payload.argv
-    environment = variables | submission.payload.environment
-    environment[JOB_VARIABLES.encode()] = b" ".join(
-        variables.keys() - submission.payload.environment
-    )
+    own = submitted_environment(submission)
+    environment = variables | own | {JOB_VARIABLES.encode(): b" ".join(variables.keys() - own)}
     try:
         child = subprocess.Popen(argv, env=environment, cwd=submission.spec.workdir)
     except OSError as error:

@@ -79,7 +79,7 @@ def run_in_job(options: StepOptions, adapt: Callable[[JobView], None] | None = N
 
 
 def run_in_new_job(options: StepOptions, submission: "Submission") -> int:
-    caller = Caller.now()._replace(environment=submission.payload.environment)
+    caller = Caller.now()._replace(environment=submitted_environment(submission))
     # The rest went into the job's request, and the step takes the whole job.
     asked = options.wishes
     options.wishes = Wishes(
@@ -92,6 +92,12 @@ def run_in_new_job(options: StepOptions, submission: "Submission") -> int:
     )
     options.time_s = None
     return with_allocation(options, submission, lambda session: run_step(session, options, caller))
+
+
+def submitted_environment(submission: "Submission") -> messages.Environment:
+    """The caller's own without any earlier job's variables, and with the new job's request."""
+    threads = None if own_job() else os.environb.get(b"OMP_NUM_THREADS")
+    return submission.payload.environment | ({b"OMP_NUM_THREADS": threads} if threads else {})
 
 
 def with_allocation(
@@ -117,9 +123,13 @@ def run_step(session: Session, options: StepOptions, caller: Caller) -> int:
     if options.pty:
         if mode is None:
             inform(options, "standard input is not a terminal, so the task gets none")
+            options.pty = False
+        if options.binding == "auto":
+            options.binding = "none"
         # A shell holds nothing, so that the steps typed into it can have the whole job.
         options.wishes = replace(options.wishes, overlap=True)
     place(session.job.allocation, options.wishes)  # It raises now what would never fit.
+    process.allow_many_files()
     claimed = _claim(session, options)
     session.reach(part.node for part in claimed[1])
     orders, files = make_orders(session, options, caller, claimed, mode)
@@ -138,7 +148,6 @@ def prepared_loop() -> Loop:
             os.fstat(descriptor)
         except OSError:  # Or a socket would take the closed stream's number.
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
-    process.allow_many_files()
     loop = Loop()
     _end_on_signals(loop)
     return loop

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cosched.core.attempt import Share
 from cosched.core.errors import BadInputError
-from cosched.jobscript.hostlist import compress
 
 MAX_OVERCOMMITTED_TASKS = 512  # on one node
 
@@ -69,6 +69,8 @@ class _Room(NamedTuple):
 def place(shares: Sequence[Share], wishes: Wishes, others: Sequence[Part] = ()) -> Layout | None:
     """None while `others` are in the way. Raises if the step could never run in this job."""
     usable = _usable(shares, wishes)
+    if any(share.ranks > len(share.cores) for share in usable):
+        wishes = replace(wishes, overcommit=True)
     # A task has as many cores as a rank of the job, or fewer if only that makes the step fit.
     for most_cores in range(max(share.threads_per_rank for share in usable), 0, -1):
         if layout := _place(usable, wishes, most_cores, ()):
@@ -80,21 +82,21 @@ def place(shares: Sequence[Share], wishes: Wishes, others: Sequence[Part] = ()) 
     gpus = sum(len(share.gpu_milli) for share in usable)
     raise BadInputError(
         f"the step asks for more than the job has ({_asked(wishes)}); it has {cores} cores and "
-        f"{gpus} GPUs on {compress(share.node for share in usable)}"
+        f"{gpus} GPUs on {_listed(usable)}"
     )
 
 
 def _usable(shares: Sequence[Share], wishes: Wishes) -> list[Share]:
     names = [share.node for share in shares]
     if strangers := [host for host in wishes.hosts if host not in names]:
-        raise BadInputError(f"{strangers[0]} is not one of the job's nodes, {compress(names)}")
+        raise BadInputError(f"{strangers[0]} is not one of the job's nodes, {_listed(shares)}")
     if both := set(wishes.hosts) & set(wishes.excluded):
         raise BadInputError(f"{min(both)} is both asked for and excluded")
     usable = [share for share in shares[wishes.first_node :] if share.node not in wishes.excluded]
     if wishes.hosts and (not wishes.nodes or wishes.nodes[0] <= len(set(wishes.hosts))):
         usable = [share for share in usable if share.node in wishes.hosts]
     if not usable:
-        raise BadInputError(f"the step leaves out all of the job's nodes, {compress(names)}")
+        raise BadInputError(f"the step leaves out all of the job's nodes, {_listed(shares)}")
     return usable
 
 
@@ -136,7 +138,8 @@ def _place(
 def _room(share: Share, wishes: Wishes, most_cores: int, others: Sequence[Part]) -> _Room:
     cores = sorted(set(range(len(share.cores))).difference(*(part.cores for part in others)))
     gpus = sorted(set(range(len(share.gpu_milli))).difference(*(part.gpus for part in others)))
-    each = wishes.cores_per_task or min(most_cores, share.threads_per_rank, len(share.cores))
+    of_a_rank = min(share.threads_per_rank, max(1, len(share.cores) // share.ranks))
+    each = wishes.cores_per_task or min(most_cores, of_a_rank)
     capacity = len(cores) // each
     if wishes.overcommit and capacity:
         capacity = max(capacity, MAX_OVERCOMMITTED_TASKS)
@@ -219,9 +222,15 @@ def _number(nodes: list[str], counts: Mapping[str, int], wishes: Wishes) -> dict
     return ranks
 
 
+def _listed(shares: Sequence[Share]) -> str:
+    from cosched.jobscript.hostlist import compress  # A server does not otherwise need it.
+
+    return compress(share.node for share in shares)
+
+
 def _asked(wishes: Wishes) -> str:
     amounts = {
-        "tasks": wishes.tasks,
+        "tasks": wishes.tasks or (wishes.arbitrary and len(wishes.hosts)),
         "nodes": wishes.nodes and wishes.nodes[0],
         "tasks a node": wishes.tasks_per_node,
         "cores a task": wishes.cores_per_task,

@@ -40,7 +40,8 @@ def find_mpirun(
     programs = programs[:_MAX_PROGRAMS]
     linked = [program for program in programs if not _is_systems_own(program)]
     probes: list[list[str | Path]] = [["ldd", *linked]] if linked else []
-    probes += [[p, "-c", _SHOW_MPI4PY_LIBRARIES] for p in programs if _PYTHON.fullmatch(p.name)][:2]
+    for python in [program for program in programs if _PYTHON.fullmatch(program.name)][:2]:
+        probes.append([python, "-c", _SHOW_MPI4PY_LIBRARIES])
     folders = [Path(folder) for folder in path.split(":") if folder]
     for probe in probes:
         libraries = _output(probe, environment)
@@ -74,7 +75,8 @@ def _programs(
         except OSError:
             continue
         if start.startswith(b"\x7fELF"):
-            yield file
+            if os.access(file, os.X_OK):
+                yield file.absolute()
         elif depth < 2 and (start.startswith(b"#!") or name.endswith(".sh")):
             first_line = start.partition(b"\n")[0]
             is_shell = re.search(rb"\b(ba|da|k|z|t?c)?sh\b", first_line) or name.endswith(".sh")
@@ -99,6 +101,7 @@ def _output(command: Sequence[str | Path], environment: Environment) -> bytes:
         return subprocess.run(
             command,
             env=environment,
+            cwd="/",  # Or Python would import from a folder that the command itself may not.
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=_PROBE_S,

@@ -8,6 +8,7 @@ binding, streams and signals.
 import os
 import socket
 import subprocess
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -54,14 +55,15 @@ class HandOver:
         world = self._world
         assert world.mpirun
         hosts = self.folder / "hosts"
-        hosts.write_text("".join(f"{world.addresses[node]}\n" for node in world.node_of_rank))
+        policy, text = _host_file(world)
+        hosts.write_text(text)
         environment = environment | {
             b"TMPDIR": os.fsencode(self._tmpdir),
             b"OMPI_MCA_orte_default_hostfile": bytes(hosts),
             b"PRTE_MCA_prte_default_hostfile": bytes(hosts),
         }
         size = b"%d" % len(world.node_of_rank)
-        options = [b"--map-by", b"seq", b"--bind-to", b"none", b"-n", size]
+        options = [b"--map-by", policy, b"--bind-to", b"none", b"-n", size]
         stand_in = [
             b"/bin/sh",
             b"-c",
@@ -95,6 +97,19 @@ class HandOver:
         variables = dict(entry.partition(b"=")[::2] for entry in entries)
         # Should the program be MPICH's after all, this keeps it to the PMI-1 server.
         self._on_ready(rank, variables | {b"MPIR_CVAR_PMI_VERSION": b"1"})
+
+
+def _host_file(world: World) -> tuple[bytes, str]:
+    """With the policy under which mpirun puts each rank where the step has its task."""
+    nodes, names = list(world.node_of_rank), list(world.addresses)
+    if nodes == sorted(nodes):
+        return b"slot", "".join(
+            f"{names[n]} slots={count}\n" for n, count in Counter(nodes).items()
+        )
+    # This policy knows mpirun's own node only by its host name. An emulated node is not its own.
+    if not names[nodes[0]].startswith("127."):
+        names[nodes[0]] = socket.gethostname()
+    return b"seq", "".join(f"{names[node]}\n" for node in nodes)
 
 
 class Tripwire:

@@ -5,8 +5,8 @@ from typing import Literal
 
 from cosched.steps.layout import Wishes
 
-# A file's pattern; one task's number; or None for all tasks, through the command's own stream.
-Redirection = bytes | int | None
+# A file's pattern; or the command's own stream, for one task or for all.
+Redirection = bytes | int | Literal["all"] | None
 
 
 @dataclass(kw_only=True)

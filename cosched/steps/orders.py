@@ -111,11 +111,9 @@ def _cores(options: StepOptions, part: Part, local_rank: int, job_cores: int) ->
                 "which are counted from 0"
             )
         return chosen
-    # A step that leaves cores over may use them all, as in Slurm, and so may a shell.
-    fills_node = len(part.cores) == job_cores
-    if binding == "none" or (
-        binding == "auto" and (options.pty or not (options.exact or fills_node))
-    ):
+    # A step that leaves cores over may use them all, as in Slurm.
+    is_loose = not options.exact and len(part.cores) < job_cores
+    if binding == "none" or (binding == "auto" and is_loose):
         return ()
     return part.cores[local_rank * part.cores_per_task :][: part.cores_per_task]
 

@@ -40,7 +40,7 @@ class Redirections:
         choice = 0 if self._options.pty else self._options.stdin
         if isinstance(choice, bytes):
             return self._expand(choice, rank)
-        return None if choice in (None, rank) else NOWHERE
+        return None if choice in (None, "all", rank) else NOWHERE
 
     def output(self, rank: int, stream: Literal[1, 2]) -> bytes | None:
         """A file for the node to open, or None, and then `descriptors` says where it goes."""
@@ -49,7 +49,7 @@ class Redirections:
         choice = 0 if options.pty else choice
         if not isinstance(choice, bytes):
             self.descriptors[rank, stream] = stream
-            return None if choice in (None, rank) else NOWHERE
+            return None if choice in (None, "all", rank) else NOWHERE
         path = self._expand(choice, rank)
         kinds = set() if b"\\" in choice else {kind for _, kind in _PLACEHOLDER.findall(choice)}
         if path == NOWHERE or (kinds & {b"t", b"n", b"N"} and not options.label):

@@ -12,7 +12,7 @@ from cosched.jobscript import hostlist, slurm_values, values
 from cosched.jobscript.origin import shown, to_bytes, to_text
 from cosched.jobscript.script import read_file
 from cosched.steps.layout import Wishes
-from cosched.steps.options import Redirection, StepOptions
+from cosched.steps.options import StepOptions
 
 T = TypeVar("T")
 Sets = list[tuple[int, ...]]
@@ -245,12 +245,14 @@ def _mpi(text: str) -> Literal["auto", "pmix", "none"]:
     return "none"
 
 
-def _redirection(text: str) -> Redirection:
+def _redirection(text: str) -> bytes | int | Literal["all"]:
     if not text:
         raise BadInputError("the path is empty")
     if text.isascii() and text.isdecimal():
         return _number(text)
-    return {"all": None, "none": os.fsencode(os.devnull)}.get(text.lower(), os.fsencode(text))
+    if text.lower() == "all":
+        return "all"
+    return os.fsencode(os.devnull if text.lower() == "none" else text)
 
 
 def _export(text: str) -> tuple[bool, dict[bytes, bytes]]:
