@@ -299,3 +299,10 @@ def test_bad_input_is_refused_at_once_with_its_cause(cluster):
 def test_an_unreachable_daemon_is_a_clear_failure(personal, command):
     result = personal.run(*command, status=1)
     assert ("cannot reach the daemon" in result.stderr, result.stdout) == (True, "")
+
+
+def test_a_slurm_job_gets_its_log_folder_made_and_reads_its_input(cluster):
+    (cluster.work / "in").write_text("text\n")
+    job = cluster.submit("#SBATCH -o logs/%j/out -i in\ncat")
+    assert cluster.ended(job)["state"] == "completed"
+    assert (cluster.work / "logs" / job / "out").read_text() == "text\n"

@@ -77,6 +77,7 @@ class Plan(TypedDict):
     stdout: str
     stderr: str
     truncate: bool
+    make_log_folders: bool
     walltime_s: int | None
     # The signal, how long before the end, and its target.
     warning: tuple[int, int, str] | None

@@ -150,6 +150,8 @@ def _leave_supervisor(report: int) -> None:
 def _open_logs(plan: Plan, *, truncate: bool) -> None:
     for stream, path in ((2, as_bytes(plan["stderr"])), (1, as_bytes(plan["stdout"]))):
         with _blame("user_fault", f"cannot open the log {_show(path)}"):
+            if plan["make_log_folders"]:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
             os.dup2(open_log(path, truncate=truncate), stream)
 
 
