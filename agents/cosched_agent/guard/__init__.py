@@ -1,7 +1,8 @@
 """The interference guard: does a neighbour slow a GPU job down? Pause it and see.
 
 Pure: rates and the time go in, orders and verdicts come out. `watch` notices a fall, `trial`
-measures a recovery, `inquiry` finds whose it is, and `controller` runs one inquiry at a time.
+pauses suspects until `evidence` is enough, `inquiry` finds who among several is the cause, and
+`controller` runs one inquiry at a time.
 """
 
 from cosched_agent.guard.controller import Guard

@@ -120,7 +120,7 @@ class Guard(Generic[K]):
         expected = max(watch.pairs[key].expected or 0.0 for key in suspects)
         self._close(now, watch)
         if finding is Finding.RECOVERS:
-            watch.judge(now, inquiry.group, running, paused)
+            watch.judge(now, inquiry.group, True, running, paused)
             return [
                 Harmful(owner, key, slowdown)
                 if key in inquiry.group
@@ -134,7 +134,7 @@ class Guard(Generic[K]):
         elif paused < _IDLE_SHARE * expected:
             reason = "the GPU job was idle"
         else:
-            watch.judge(now, suspects, running, running)
+            watch.judge(now, suspects, False, running, paused)
             return [Harmless(owner, key, slowdown) for key in suspects]
         watch.back_off(now, suspects)
         return [Inconclusive(owner, key, reason) for key in suspects]

@@ -1,31 +1,32 @@
-"""Pauses some neighbours in short blocks, until it is clear whether the owner recovers.
-
-Each switch gives one contrast, between the blocks on either side of it. So a change of the
-owner's own phase spoils one contrast, and a drift cancels between a pause and the resumption.
-"""
+"""Pauses some neighbours in short blocks, until it is clear whether the owner recovers."""
 
 from enum import Enum, auto
 from itertools import chain, cycle
-from math import sqrt
-from statistics import fmean
 
-from cosched_agent.guard.robust import level, student, trimmed
+from cosched_agent.guard.evidence import Sample, plain, resistant
+from cosched_agent.guard.robust import level
 
-# Paused and running by turns. The lengths are uneven so that no cycle of the owner's keeps step
-# with them: the first five are the shortest run that no square wave of period 2 to 12 s matches.
+# Paused and running by turns. The lengths are uneven, so that no cycle of the owner's keeps step
+# with them for long: hardly any square wave matches the opening, and the rest favours no period.
 _OPENING_S = (2, 2, 2, 3, 4)
-_LATER_S = (3, 3, 5, 4, 4, 3, 6, 5, 3, 4, 5, 3, 4)
-# A rate may lag by a second, so one counts only if the last came about that long after the switch.
+_LATER_S = (4, 4, 2, 2, 4, 4, 6, 2, 4, 2, 2, 2, 3, 2, 2, 3, 3, 2, 2, 2, 5, 2, 3, 2, 2, 4, 3, 2, 2)
+# A rate counts only if the one before it came about a second after the switch, or later.
 _SETTLE_S = 0.75
 _STEP_JITTER_S = 0.25
+# That allows for a lag of a second. The rates are also read one late, which allows for two.
+_LAGS = (0, 1)
+_SILENT_BLOCKS = 3
+# The most that a trial pauses for, but for the block that passes it.
 _BUDGET_S = 60.0
 # In gaps between an owner's reports: a block needs two, and a trial six paused blocks.
 _BUDGET_GAPS = 12
 LONGEST_GAP_S = 15.0
-# How sure, in normal deviations, that there is a recovery, and that it is on one side of the bar.
-_EFFECT_Z = 2.8
-_BAR_Z = 1.3
-_LAST_LOOK_Z = 2.2
+# How sure a conviction is, in normal deviations: of a recovery, and that it is over the bar.
+_SURE_Z = (3.0, 2.1)
+_LAST_LOOK_Z = (2.4, 0.8)
+# To clear a neighbour takes less, but no way of reading the rates may hint at a recovery.
+_CLEAR_Z = 1.6
+_HINT_Z = 1.0
 # A slowdown within this of the bar may be taken for one below it.
 _TOLERANCE = 0.05
 
@@ -40,81 +41,76 @@ class Finding(Enum):
 class Trial:
     def __init__(self, now: float, bar: float, gap_s: float, rate: float | None = None) -> None:
         """`gap_s` is the usual time between two rates. Given the last one, it pauses at once."""
-        self.paused = rate is not None
         self.slowdown = 0.0
         self._bar = bar
         self._gap_s = gap_s
-        self._lengths_s = chain([] if self.paused else [2], _OPENING_S, cycle(_LATER_S))
-        self._contrasts: list[float] = []
-        self._means: dict[bool, list[float]] = {False: [], True: []}
-        self._previous = rate
+        self._lengths_s = chain([2] if rate is None else [], _OPENING_S, cycle(_LATER_S))
+        # Every known rate, and the block that it tells of, or None where it spans a switch.
+        self._rates = [] if rate is None else [rate]
+        self._blocks: list[int | None] = [] if rate is None else [0]
         self._paused_s = 0.0
-        self._empty_blocks = 0
-        self._begin_block(now)
+        self._settled = False
+        self._begin_block(now, len(self._rates))
+
+    @property
+    def paused(self) -> bool:
+        return self._block % 2 == 1
 
     def rate_while(self, paused: bool) -> float:
-        return level(self._means[paused] or [0.0])
+        return level([s.rate for s in self._samples(0) if s.paused == paused] or [0.0])
 
     def step(self, now: float, rate: float | None) -> Finding | None:
         elapsed_s = now - self._since
-        # After that, the pause has lifted by itself.
-        if rate is not None and elapsed_s <= self.at_most_s:
-            if self._settled:
-                self._rates.append(rate)
+        if rate is not None:
+            # After `at_most_s`, a pause has lifted by itself.
+            counts = self._settled and elapsed_s <= self.at_most_s
+            self._rates.append(rate)
+            self._blocks.append(self._block if counts else None)
             self._settled = elapsed_s >= _SETTLE_S
-        complete = self._rates and elapsed_s >= self._length_s - _STEP_JITTER_S
+        complete = self._block in self._blocks and elapsed_s >= self._length_s - _STEP_JITTER_S
         if not complete and elapsed_s < self.at_most_s - 1:
             return None
-        self._end_block(elapsed_s)
-        finding = self._decide()
-        if finding is None:
-            self.paused = not self.paused
-            self._begin_block(now)
-        return finding
-
-    def _begin_block(self, now: float) -> None:
-        self._since = now
-        self._length_s = next(self._lengths_s)
-        self.at_most_s = self._length_s + 3 * self._gap_s + 1
-        self._rates: list[float] = []
-        self._settled: bool = False
-
-    def _end_block(self, elapsed_s: float) -> None:
         if self.paused:
             self._paused_s += min(elapsed_s, self.at_most_s)
-        mean = fmean(self._rates) if self._rates else None
-        self._empty_blocks = self._empty_blocks + 1 if mean is None else 0
-        if mean is not None:
-            self._means[self.paused].append(mean)
-            if self._previous is not None:
-                gain = mean - self._previous if self.paused else self._previous - mean
-                self._contrasts.append(gain and gain / max(mean, self._previous))
-        self._previous = mean
+        finding = self._decide()
+        if finding is None:
+            self._begin_block(now, self._block + 1)
+        return finding
+
+    def _begin_block(self, now: float, block: int) -> None:
+        self._since, self._block, self._settled = now, block, False
+        self._length_s = next(self._lengths_s)
+        self.at_most_s = self._length_s + 3 * self._gap_s + 1
+
+    def _samples(self, lag: int) -> list[Sample]:
+        """If the owner answers `lag` rates late."""
+        pairs = zip(self._blocks, self._rates[lag:], strict=False)
+        return [Sample(block % 2 == 1, rate) for block, rate in pairs if block is not None]
 
     def _decide(self) -> Finding | None:
-        count = len(self._contrasts)
-        spent = self._paused_s >= max(_BUDGET_S, _BUDGET_GAPS * self._gap_s)
-        if self._empty_blocks >= 3 or (spent and count < len(_OPENING_S)):
+        if self._block - max(filter(None, self._blocks), default=0) >= _SILENT_BLOCKS:
             return Finding.NO_SIGNAL
-        if count < len(_OPENING_S):
-            return None
-        # While there are few, every contrast must agree.
-        cut = (count - 4) // 4
-        self.slowdown, error = trimmed(self._contrasts, cut)
-        # Successive contrasts share a block, so only half of them are independent.
-        error *= sqrt(2)
-        freedom = max(2, (count - 2 * cut) * 2 / 3 - 1)
+        spent = self._paused_s >= max(_BUDGET_S, _BUDGET_GAPS * self._gap_s)
+        by_method = [
+            found
+            for method in (plain, resistant)
+            if (found := [e for lag in _LAGS if (e := method(self._samples(lag)))])
+        ]
+        if not by_method:
+            return Finding.NO_SIGNAL if spent else None
 
-        def doubt(z: float) -> float:
-            return student(z, freedom) * error
+        effect_z, bar_z = _LAST_LOOK_Z if spent else _SURE_Z
+        hints = [e for e in chain(*by_method) if e.slowdown > max(self._bar, e.doubt(_HINT_Z))]
+        for hint in sorted(hints, key=lambda e: e.error):
+            if hint.slowdown > max(hint.doubt(effect_z), self._bar + hint.doubt(bar_z)):
+                self.slowdown = hint.slowdown
+                return Finding.RECOVERS
 
-        excess = self.slowdown - self._bar
-        if self.slowdown > doubt(_EFFECT_Z) and excess > doubt(_BAR_Z):
-            return Finding.RECOVERS
-        if excess <= 0 and excess + doubt(_BAR_Z) < _TOLERANCE:
-            return Finding.NO_RECOVERY
-        if not spent:
-            return None
-        if excess <= 0:
-            return Finding.NO_RECOVERY
-        return Finding.RECOVERS if self.slowdown > doubt(_LAST_LOOK_Z) else Finding.TOO_NOISY
+        # Read with the wrong lag, a recovery shrinks or turns over. So the larger is the truer.
+        largest = [max(found, key=lambda e: e.slowdown) for found in by_method]
+        best = min(largest, key=lambda e: e.doubt(_CLEAR_Z))
+        self.slowdown = best.slowdown
+        if hints or best.slowdown > self._bar:
+            return Finding.TOO_NOISY if spent else None
+        sure = best.slowdown + best.doubt(_CLEAR_Z) < self._bar + _TOLERANCE
+        return Finding.NO_RECOVERY if sure or spent else None

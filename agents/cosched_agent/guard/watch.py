@@ -17,7 +17,7 @@ _WINDOWS = (3, 8, 20, 60)
 _LEAST_BASELINE = 4
 _FALL_Z = 2.5
 _RISE_Z = 4.0
-# So long after the last untested neighbour, a lower rate is the owner's own.
+# So long after the last neighbour that was not cleared, a lower rate is the owner's own.
 _MEMORY_S = 60.0
 _RETEST_S = 180.0
 _LONGEST_PATIENCE_S = 120.0
@@ -32,7 +32,8 @@ class Pair:
     expected: float | None
     samples: int = 0
     tests: int = 0
-    judged: bool = False
+    # None until there is a verdict.
+    harmful: bool | None = None
 
 
 class Watch(Generic[K]):
@@ -43,9 +44,9 @@ class Watch(Generic[K]):
         self.rates: list[float] = []
         self._known_at: list[float] = []
         self._noise = 0.0
-        # What an arrival is held to. It does not sink while untested neighbours come and go.
+        # What an arrival is held to. It does not sink while uncleared neighbours come and go.
         self._baseline: float | None = None
-        self._untested_at = -inf
+        self._uncleared_at = -inf
         # How long an arrival is left alone. It grows while neighbours leave in mid-test.
         self._patience_s = 0.0
 
@@ -61,8 +62,8 @@ class Watch(Generic[K]):
         for key in self.suspects:
             if key not in self.pairs:
                 self.pairs[key] = Pair(neighbours[key], now, now + self._patience_s, self._baseline)
-            if not self.pairs[key].judged:
-                self._untested_at = now
+            if self.pairs[key].harmful is not False:
+                self._uncleared_at = now
 
     def record(self, now: float, rate: float) -> None:
         self.rates = [*self.rates[1 - _WINDOWS[-1] :], rate]
@@ -77,11 +78,11 @@ class Watch(Generic[K]):
         for size in _WINDOWS[1:-1]:
             if size < len(self.rates):
                 usual = max(usual, level(self.rates[-size:]) - _RISE_Z * self._noise / sqrt(size))
-        if self._baseline is None or now - self._untested_at > _MEMORY_S:
+        if self._baseline is None or now - self._uncleared_at > _MEMORY_S:
             self._baseline = usual
         self._baseline = max(self._baseline, usual)
         for pair in self.pairs.values():
-            if pair.expected is None or not pair.judged:
+            if pair.expected is None or pair.harmful is None:
                 pair.expected = max(pair.expected or 0.0, usual)
 
     def gap_s(self) -> float:
@@ -97,12 +98,13 @@ class Watch(Generic[K]):
             if now < pair.not_before or not pair.expected:
                 continue
             for size, recent in levels.items():
-                # A second test takes more than a dip.
-                if size > pair.samples or (pair.judged and size < _WINDOWS[-2]):
-                    continue
-                doubt = _FALL_Z * self._noise / sqrt(size)
-                least = margin * pair.expected + doubt if pair.judged else margin * pair.expected
-                if pair.expected - recent > max(least, doubt):
+                allowed, doubt = margin * pair.expected, _FALL_Z * self._noise / sqrt(size)
+                if pair.harmful is None:
+                    least = max(allowed, doubt)
+                else:
+                    # A second test takes more than a dip.
+                    least = allowed + doubt if size >= _WINDOWS[-2] else inf
+                if size <= pair.samples and pair.expected - recent > least:
                     falls[key] = 1 - recent / pair.expected
         return falls
 
@@ -112,12 +114,14 @@ class Watch(Generic[K]):
             pair.not_before = now + _RETEST_S * 3**pair.tests
             pair.tests += 1
 
-    def judge(self, now: float, keys: list[K], running_rate: float, paused_rate: float) -> None:
-        """Only a fall from the rate beside them reopens the case. Arrivals answer for the other."""
+    def judge(
+        self, now: float, keys: list[K], harmful: bool, running: float, paused: float
+    ) -> None:
+        """Given the owner's rates in the trial. Only a further fall reopens the case."""
         self.back_off(now, keys)
         for key in keys:
-            self.pairs[key].judged, self.pairs[key].expected = True, running_rate
-        self._baseline, self._patience_s = paused_rate, 0.0
+            self.pairs[key].harmful, self.pairs[key].expected = harmful, running
+        self._baseline, self._patience_s = paused if harmful else running, 0.0
 
     def postpone(self, now: float, keys: Iterable[K]) -> None:
         """A test was cut short. Neighbours that never stay for a verdict are not worth pausing."""
