@@ -1,13 +1,10 @@
 """What the PBS and the Slurm commands share."""
 
-import signal
 from collections.abc import Iterable
 from typing import Literal
 
 from cosched import __version__
-from cosched.cli.output import say
 from cosched.client import Client
-from cosched.core.errors import BadInputError
 from cosched.core.spec import JobSpec
 from cosched.net.views import JobView
 
@@ -17,20 +14,6 @@ VERSION = f"cosched {__version__}"
 def items(texts: Iterable[str] | None) -> list[str]:
     """The entries of an option that takes a list with commas, and may be repeated."""
     return [item for text in texts or () for item in map(str.strip, text.split(",")) if item]
-
-
-def report(problems: list[str], program: str) -> int:
-    for problem in problems:
-        say(problem, program)
-    return 1 if problems else 0
-
-
-def signal_number(text: str) -> int:
-    if known := signal.Signals.__members__.get("SIG" + text.upper().removeprefix("SIG")):
-        return int(known)
-    if text in map(str, range(1, 65)):
-        return int(text)
-    raise BadInputError(f"{text!r} is not a signal; write a name or a number, as in USR1 or 10")
 
 
 def clock(seconds: float) -> str:

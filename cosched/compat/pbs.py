@@ -6,11 +6,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from cosched.cli.arguments import Parser
-from cosched.cli.control import act
+from cosched.cli.control import act, report, signal_number
 from cosched.cli.submit import submit
 from cosched.client import Client
 from cosched.compat.arrays import read_indices
-from cosched.compat.common import VERSION, items, report, signal_number, spec_from
+from cosched.compat.common import VERSION, items, spec_from
 from cosched.core.alteration import Alteration
 from cosched.core.errors import BadInputError, CoschedError, UnreachableError
 from cosched.core.request import Request

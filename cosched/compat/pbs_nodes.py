@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 
 from cosched.cli.arguments import Parser
+from cosched.cli.control import report
 from cosched.cli.output import printable
 from cosched.client import Client
 from cosched.compat import pbs_records
-from cosched.compat.common import VERSION, report
+from cosched.compat.common import VERSION
 from cosched.compat.pbs_records import Attributes
 from cosched.compat.pbs_tables import Heading, ruled
 from cosched.core.units import format_size

@@ -4,9 +4,10 @@ import argparse
 from collections.abc import Sequence
 
 from cosched.cli.arguments import Parser
+from cosched.cli.control import report
 from cosched.client import Client
 from cosched.compat import pbs_records, pbs_tables
-from cosched.compat.common import VERSION, clock, current_queues, items, report
+from cosched.compat.common import VERSION, clock, current_queues, items
 from cosched.compat.pbs import job_id
 from cosched.compat.pbs_records import Attributes, count_letters, letter
 from cosched.compat.pbs_tables import Heading, ruled

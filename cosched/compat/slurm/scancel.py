@@ -2,8 +2,8 @@
 
 import signal
 
+from cosched.cli.control import report, signal_number
 from cosched.client import Client
-from cosched.compat.common import report, signal_number
 from cosched.compat.slurm import words
 from cosched.compat.slurm.options import SlurmParser, job_ids
 from cosched.compat.slurm.rows import Filter, rows

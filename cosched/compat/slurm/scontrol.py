@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
+from cosched.cli.control import report
 from cosched.cli.output import printable
 from cosched.client import Client
-from cosched.compat.common import report
 from cosched.compat.slurm import records, words
 from cosched.compat.slurm.options import SlurmParser, completed, job_ids
 from cosched.compat.slurm.rows import is_recent, rows
