@@ -19,13 +19,20 @@ pytest.importorskip("mpi4py")
 FOUNDING = Path(__file__).parents[2] / "benchmarks" / "founding"
 
 
+# Its fillers get only what the rest of the machine leaves.
+@pytest.mark.timeout(600)
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_it_reports_slowdowns_and_the_gain_and_says_that_no_gpu_was_used(open_folder):
     commands = Commands(open_folder, TMPDIR=str(open_folder), CUDA_VISIBLE_DEVICES="")
     commands.program = sys.executable
-    report = commands.run(FOUNDING / "run.py", "--repeats", "1", "--seconds", "1").stdout
+    with commands.start(FOUNDING / "run.py", "--repeats", "1", "--seconds", "1") as process:
+        try:
+            report, errors = process.communicate()
+        finally:
+            process.terminate()
     commands.assert_nothing_is_left()
+    assert process.returncode == 0, errors
     assert len(re.findall(r"slowdown .* \d+\.\d\d +\|$", report, re.MULTILINE)) == 3
     assert re.search(r"Throughput.* \d+\.\d\d +\|$", report, re.MULTILINE)
     assert "No GPU was used" in report
