@@ -52,7 +52,7 @@ class Client:
 
     def control(
         self,
-        verb: Literal["cancel", "hold", "release", "requeue"],
+        verb: Literal["cancel", "drop", "hold", "release", "requeue"],
         ids: Sequence[JobId],
         reason: str = "",
     ) -> list[str]:

@@ -9,7 +9,8 @@ from cosched.core.errors import CoschedError, DeniedError
 from cosched.core.job import Caller, Holder, Job, State
 from cosched.core.spec import JobId, SignalTarget
 
-Verb = Literal["cancel", "hold", "release", "requeue"]
+# "drop" cancels only the tasks that wait.
+Verb = Literal["cancel", "drop", "hold", "release", "requeue"]
 
 
 def may_touch(caller: Caller, owner_uid: int) -> bool:
@@ -31,14 +32,14 @@ def control(
     check_may_touch(caller, job, target, verb)
     owner = job.record.owner
     mask = job.mask(target)
-    if verb != "cancel" and not mask & ~(job.succeeded | job.failed):
+    if verb not in ("cancel", "drop") and not mask & ~(job.succeeded | job.failed):
         raise CoschedError(f"job {target} has already ended")
     running = [task for task in job.live_tasks(mask) if task.state is State.RUNNING]
     by = f"by {caller.user.name}" + (f": {why}" if why else "")
     match verb:
-        case "cancel":
+        case "cancel" | "drop":
             reason = f"cancelled {by}"
-            for task in running:
+            for task in running if verb == "cancel" else ():
                 lifecycle.stop(cluster, task, State.CANCELLED, reason, now)
             lifecycle.drop(cluster, job, mask, reason, now)
         case "requeue":

@@ -33,7 +33,7 @@ class Submit(_Call, frozen=True):
 
 
 class Control(_Call, frozen=True):
-    verb: Literal["cancel", "hold", "release", "requeue"]
+    verb: Literal["cancel", "drop", "hold", "release", "requeue"]
     ids: JobIds
     reason: Annotated[str, Meta(max_length=1000)] = ""
 

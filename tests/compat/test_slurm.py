@@ -221,6 +221,9 @@ def test_scancel_cancels_an_arrays_waiting_tasks_and_leaves_the_running(sh):
     assert len(sh.lines(f"squeue -h -r -j {job}")) == 5
     sh("scancel --me -t PD")
     assert sh("squeue -h -o '%i %t'") == f"{job}_1 R\n"
+    assert sh.lines(f"sacct -nXP -o jobid -s CA -j {job}") == [f"{job}_[2-5%1]"]
+    sh(f"scancel -t PD,R {job}")
+    sh.becomes(f"{job}_1", "CANCELLED")
 
 
 def test_scancel_signals_the_steps_or_the_script(sh):

@@ -49,11 +49,6 @@ class Row(NamedTuple):
         return None if self.job_id.task is None else str(self.job_id.task)
 
     @property
-    def members(self) -> list[JobId]:
-        first = self.job_id
-        return [JobId(first.job, task) for task in indices(self.bunch)] or [first]
-
-    @property
     def hosts(self) -> str:
         return hostlist.compress(self.job.nodes)
 

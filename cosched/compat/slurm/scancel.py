@@ -8,9 +8,7 @@ from cosched.compat.slurm import words
 from cosched.compat.slurm.options import SlurmParser, job_ids
 from cosched.compat.slurm.rows import Filter, rows
 from cosched.core.errors import BadInputError
-from cosched.core.job import State
 from cosched.core.spec import JobId, SignalTarget
-from cosched.net.views import JobView
 
 
 def _parser() -> SlurmParser:
@@ -45,35 +43,30 @@ def scancel(argv: list[str]) -> int:
     if not (ids or states or any(chosen)) or (arguments.ids and not ids):
         raise BadInputError("no job is named; give ids, or a filter such as --me or --name")
 
+    problems: list[str] = []
     if states or any(chosen):
         if not (chosen.users or ids or (caller := client.ping().caller).admin):
             chosen = chosen._replace(users=[caller.user.name])
         if number != signal.SIGKILL:
             states = states or {"RUNNING", "SUSPENDED"}
-        jobs = [job for job in chosen.jobs(client, ids, None) if not job.state.final]
         # Newest first, so that no job is let start by the end of one that it depends on.
-        ids = [part for job in reversed(jobs) for part in _parts(client, job, chosen, states)]
+        jobs = [job for job in chosen.jobs(client, ids, None) if not job.state.final][::-1]
+        ids = [JobId.parse(job.id) for job in jobs]
+        if number == signal.SIGKILL and "PENDING" in states and not chosen.hosts:
+            # These go first, or they would start in the place of those that run.
+            problems = client.control("drop", ids)
+            # A task may have started since the list was made.
+            jobs = client.show(ids) if states != {"PENDING"} else []
+        if states or chosen.hosts:
+            started = (states or words.LIVE) - {"PENDING"}
+            found = rows(client, jobs, ended_too=False)
+            ids = [r.job_id for r in found if words.state(r.job) in started and chosen.on_hosts(r)]
     elif arguments.quiet:
         ids = [JobId.parse(job.id) for job in client.show_known(ids)[0] if not job.state.final]
 
     if number == signal.SIGKILL:
-        return report(client.control("cancel", ids), "scancel")
-    target: SignalTarget = "all" if arguments.full else "script" if arguments.batch else "steps"
-    return report(client.signal(ids, number, target), "scancel")
-
-
-def _parts(client: Client, job: JobView, chosen: Filter, states: set[str]) -> list[JobId]:
-    """The whole job, or those of its tasks that match."""
-    if not (states or chosen.hosts):
-        return [JobId.parse(job.id)]
-    found = [row for row in rows(client, [job], ended_too=False) if not row.job.state.final]
-    matching = [
-        row
-        for row in found
-        if (not states or words.state(row.job) in states) and chosen.on_hosts(row)
-    ]
-    if matching and matching == found:
-        return [JobId.parse(job.id)]
-    # The waiting go first, or they would start in the place of the running.
-    matching.sort(key=lambda row: row.job.state not in (State.PENDING, State.HELD))
-    return [member for row in matching for member in row.members]
+        problems += client.control("cancel", ids)
+    else:
+        target: SignalTarget = "all" if arguments.full else "script" if arguments.batch else "steps"
+        problems += client.signal(ids, number, target)
+    return report(problems, "scancel")
