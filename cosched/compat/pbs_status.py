@@ -38,12 +38,11 @@ def _parser() -> Parser:
         "S frozen, C ended (F with -f -x, and in JSON).",
     )
     parser.add_argument("names", nargs="*", metavar="ID", help="a job, a queue or @server")
-    parser.add_argument("-u", action="append", metavar="USERS", help="only these users' jobs")
+    parser.add_argument("-u", action="append", metavar="USER", help="their jobs, in the wide table")
     parser.flag("-x", help="also the jobs that have ended")
     parser.flag("-t", help="a row for each task of an array")
     parser.flag("-J", help="only arrays")
-    parser.flag("-a", help="accepted; the table is the same")
-    parser.flag("-w", help="the wide table")
+    parser.flag("-a", "-w", help="the wide table")
     parser.flag("-n", help="the wide table, with each job's nodes")
     parser.flag("-s", help="the wide table, with why each job waits")
     parser.flag("-1", help="with -n or -s, one line a job")
@@ -81,7 +80,7 @@ def qstat(argv: list[str]) -> int:
         as_pro = bool(arguments.x or arguments.H or arguments.F)
         records = {job.id: pbs_records.job_attributes(job, as_pro=as_pro) for job in jobs}
         _print_records(records, arguments, "Job Id: ", "Jobs")
-    elif jobs and (letters or arguments.w or arguments.n or arguments.s):
+    elif jobs and (letters or arguments.a or arguments.u or arguments.n or arguments.s):
         joined = getattr(arguments, "1")
         table = pbs_tables.wide_table(jobs, hosts=arguments.n, comments=arguments.s, joined=joined)
         print("\n".join(table))

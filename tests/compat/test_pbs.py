@@ -53,7 +53,10 @@ def test_jobs_are_chosen_by_user_queue_and_server(sh):
         return [line.split()[0] for line in sh.lines(f"qstat {options}")[2:]]
 
     [server] = [line.split()[1] for line in sh.lines("qstat -B -f") if line.startswith("Server:")]
-    assert listed(f"@{server}") == listed(f"-u {sh.cluster.me},ada") == [first, second]
+    assert listed(f"@{server}") == [first, second]
+    for options in ("-a", f"-u {sh.cluster.me},ada"):
+        wide = [line.split() for line in sh.lines(f"qstat {options}")[5:]]
+        assert [(row[0], row[9]) for row in wide] == [(first, "H"), (second, "H")]
     assert listed("short") == listed(f"short@{server}") == [second]
     assert listed("-u nobody") == listed("-r") == []
     assert sh.lines("qselect -s H -N a") == [first]
