@@ -80,6 +80,13 @@ class Hub:
             except zmq.ZMQError:
                 self._loop.post(lambda: self._lose(node))
 
+    def close(self) -> None:
+        """Left to the garbage collector, the context might wait for its own sockets for ever."""
+        self.connected.clear()
+        for source in (self._zap, self._socket, self._monitor):
+            self._loop.unwatch(source)
+        self._context.destroy(linger=0)
+
     def _authenticate(self) -> None:
         version, sequence, _, _, _, mechanism, *credentials = self._zap.recv_multipart()
         invited = mechanism == b"CURVE" and credentials == [z85.decode(self._guest_public)]
@@ -142,6 +149,9 @@ class Spoke:
     def send(self, message: messages.Upward) -> None:
         with suppress(zmq.Again):  # Only once it is broken.
             self._socket.send(msgspec.msgpack.encode(message), zmq.DONTWAIT)
+
+    def close(self) -> None:
+        self._socket.context.destroy(linger=0)
 
     def _receive(self) -> None:
         with suppress(zmq.Again):

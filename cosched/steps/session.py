@@ -62,7 +62,10 @@ class Session:
         self.on_message, self.on_loss = lambda *_: None, lambda _: None
         for node in self._hub.connected:
             self.send(node, messages.Bye(status))
-        self.loop.run_until(lambda: not self._hub.connected, _CLOSE_S)
+        try:
+            self.loop.run_until(lambda: not self._hub.connected, _CLOSE_S)
+        finally:
+            self._hub.close()
 
     def expect_nothing(self, _: str, message: messages.Upward) -> None:
         if isinstance(message, messages.Failed):

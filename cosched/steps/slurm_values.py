@@ -90,7 +90,7 @@ def step_options(
             gpus_per_node=per_node or 0,
             gpus=0 if per_task or per_node else in_all or 0,
             hosts=hosts,
-            excluded=read("--exclude", _hosts) or (),
+            excluded=tuple(read("--exclude", _excluded) or ()),
             first_node=read("--relative", _number) or 0,
             arbitrary=arbitrary,
             dealt=dealt,
@@ -144,7 +144,17 @@ def _hosts(text: str) -> tuple[str, ...]:
 
 
 def _hosts_in_file(path: str) -> tuple[str, ...]:
-    return _hosts(re.sub("#.*", "", _read(path, "list of nodes")).replace("/", " "))
+    if names := _hosts(_listed_in(path)):
+        return names
+    raise BadInputError(f"{path} names no node")
+
+
+def _excluded(text: str) -> list[str]:
+    return hostlist.expand(_listed_in(text) if "/" in text else text)
+
+
+def _listed_in(path: str) -> str:
+    return re.sub("#.*", "", _read(path, "list of nodes")).replace("/", " ")
 
 
 def _read(path: str, what: str) -> str:

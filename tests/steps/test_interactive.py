@@ -77,12 +77,12 @@ def test_a_shell_in_a_job_has_a_real_terminal(nodes):
         assert screen.value("$(stty size)") == "30 100"
         termios.tcsetwinsize(screen.outer, (40, 120))
         eventually(lambda: screen.value("$(stty size)") == "40 120")
-        screen.type("sh -c 'echo $((6 * 7)); exec sleep 1000'\n")
-        screen.expect("42")
+        screen.type("sh -c 'echo =$((6 * 7)); exec sleep 1000'\n")
+        screen.expect("=42")
         screen.type("\x1a")
         screen.expect("Stopped")
-        screen.type("kill -9 %1; sh -c 'echo $((6 * 8)); exec sleep 1000'\n")
-        screen.expect("48")
+        screen.type("kill -9 %1; sh -c 'echo =$((6 * 8)); exec sleep 1000'\n")
+        screen.expect("=48")
         screen.type("\x03")
         screen.expect(r"\^C")
         assert screen.value("$?") == "130"
@@ -116,6 +116,12 @@ def test_sallocs_shell_stays_here_and_its_sruns_go_to_the_job(nodes):
         screen.expect("Relinquishing")
         screen.ends_with(0)
     assert nodes.job(job)["state"] == "completed"
+
+
+def test_salloc_ends_its_command_when_the_job_is_cancelled(nodes):
+    with nodes.spawn("salloc -Q sh -c 'echo $SLURM_JOB_ID; exec sleep 1000'") as salloc:
+        nodes.run("cancel", salloc.stdout.readline().strip())
+        assert salloc.wait(60) == 128 + signal.SIGTERM
 
 
 def test_a_running_job_ends_when_its_client_is_killed(nodes):

@@ -33,7 +33,7 @@ def test_open_mpi_is_found_in_a_wrapper_and_caught_where_it_is_not(nodes, mpi):
     assert "--mpi=pmix" in log[0]
     assert world(nodes) == ["2 1 node1"] * 2
     launchers = Path(shutil.which(MPIS[mpi][1])).parent
-    nodes.sh(f"PATH=$PATH:{launchers} srun -N1 -n2 --mpi=pmix {hidden}")
+    nodes.sh(f"PATH={launchers}:$PATH {nodes.root}/bin/srun -N1 -n2 --mpi=pmix {hidden}")
     assert world(nodes) == ["2 1 node1"] * 2
 
 

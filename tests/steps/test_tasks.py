@@ -4,6 +4,9 @@ import hashlib
 import os
 import random
 import signal
+from collections import Counter
+from contextlib import ExitStack, closing
+from itertools import islice
 
 import psutil
 import pytest
@@ -79,10 +82,13 @@ def test_input_reaches_each_task_that_reads_it(nodes):
 def test_a_slow_reader_holds_the_tasks_back_and_a_closed_pipe_ends_them(nodes):
     with nodes.spawn("exec srun -n2 sh -c 'echo $$ >pid.$SLURM_PROCID; exec yes $$'") as srun:
         tasks = [psutil.Process(int(nodes.read(f"pid.{rank}"))) for rank in (0, 1)]
-        lines = {srun.stdout.readline() for _ in range(500_000)}
-        assert lines == {f"{task.pid}\n" for task in tasks}
+        lines = Counter()
+        while len(lines) < 2 or lines.total() < 300_000:
+            lines.update(islice(srun.stdout, 10_000))
+        assert lines.keys() == {f"{task.pid}\n" for task in tasks}
         eventually(lambda: all(task.status() == psutil.STATUS_SLEEPING for task in tasks))
-        assert sum(task.io_counters().write_chars for task in tasks) < 8 << 20
+        read_bytes = sum(len(line) * count for line, count in lines.items())
+        assert sum(task.io_counters().write_chars for task in tasks) < read_bytes + (4 << 20)
         srun.stdout.close()
         assert srun.wait() == 128 + signal.SIGPIPE
     assert not any(alive(task.pid) for task in tasks)
@@ -162,14 +168,16 @@ def test_pbsdsh_runs_once_for_each_line_of_the_node_file(nodes):
 
 def test_only_a_server_with_the_steps_key_is_heard():
     loop, heard = Loop(), []
-    try:
-        invitation = Hub(loop, lambda node, _: heard.append(node), heard.append).invitation(None)
-        endpoint, hub_key, _ = invitation.split()
-        stranger = Spoke(loop, f"{endpoint} {hub_key} {zmq.curve_keypair()[1].decode()}", print)
-        stranger.send(messages.Hello("stranger", {}, {}))
-        loop.run_until(lambda: stranger.broken or heard)
-        Spoke(loop, invitation, print).send(messages.Hello("invited", {}, {}))
-        loop.run_until(lambda: heard)
-    finally:
-        signal.set_wakeup_fd(-1)
+    with ExitStack() as stack:
+        stack.callback(signal.set_wakeup_fd, -1)
+        hub = stack.enter_context(closing(Hub(loop, lambda node, _: heard.append(node), print)))
+        endpoint, hub_key, secret = hub.invitation(None).split()
+
+        def greet(name, key):
+            spoke = stack.enter_context(closing(Spoke(loop, f"{endpoint} {hub_key} {key}", bool)))
+            spoke.send(messages.Hello(name, {}, {}))
+            loop.run_until(lambda: spoke.broken or heard)
+
+        greet("stranger", zmq.curve_keypair()[1].decode())
+        greet("invited", secret)
     assert heard == ["invited"]
