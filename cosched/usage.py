@@ -21,6 +21,8 @@ class JobUsage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gpu_utilisation_percent: float | None = None
     gpu_memory_mib: int | None = None
     gpu_power_w: float | None = None
+    # In its own units a second, if it reports that.
+    progress_rate: float | None = None
 
 
 class NodeUsage(Struct, frozen=True, kw_only=True, omit_defaults=True):

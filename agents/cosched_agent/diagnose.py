@@ -42,6 +42,11 @@ def diagnose(settings: AgentSettings) -> Iterator[Finding]:
     yield from _cgroups(settings)
     if not (settings.tmp_dir.is_dir() and os.access(settings.tmp_dir, os.W_OK)):
         yield Finding("FAIL", "TMPDIR", f"cannot make folders in {settings.tmp_dir}")
+    if settings.mps_pipe_dir and not (settings.mps_pipe_dir / "control").exists():
+        yield Finding("warn", "MPS", f"no control daemon listens in {settings.mps_pipe_dir}")
+    for name, path in (("prolog", settings.prolog), ("epilog", settings.epilog)):
+        if path and not (path.is_file() and os.access(path, os.X_OK)):
+            yield Finding("FAIL", name, f"{path} is not a program that can be run")
     if settings.spool_dir.is_dir() and os.statvfs(settings.spool_dir).f_flag & os.ST_NOEXEC:
         yield Finding("FAIL", "spool", f"{settings.spool_dir} is noexec, which breaks mpirun")
 

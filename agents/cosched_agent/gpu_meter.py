@@ -13,6 +13,7 @@ from cosched_agent.supervisor import processes
 _N = TypeVar("_N", int, float)
 
 _STALE_S = 3
+_HUNG_S = 10
 # NVML goes on naming a process for a moment after it has ended.
 _REMEMBERED_S = 10
 _MOST_ANCESTORS = 256
@@ -23,6 +24,8 @@ class GpuMeter:
         self._uuids = list(uuids)
         self._samples: dict[str, nvml.GpuSample] = {}
         self._wanted_at = self._sampled_at = 0.0
+        # Of the sample that is being taken.
+        self._began_at: float | None = None
         self._changed = threading.Condition()
         self._seen: dict[int, tuple[float, Holder]] = {}
         if self._uuids:
@@ -30,6 +33,8 @@ class GpuMeter:
 
     def faults(self) -> dict[str, str]:
         """A fault stands until a sample says otherwise."""
+        if (began := self._began_at) is not None and time.monotonic() - began > _HUNG_S:
+            return dict.fromkeys(self._uuids, "NVML does not answer")
         return {uuid: s.usage.fault for uuid, s in self._samples.items() if s.usage.fault}
 
     def read(self, residents: Mapping[AttemptId, Resident], wait_s: float) -> dict[str, GpuReading]:
@@ -68,10 +73,10 @@ class GpuMeter:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._wanted_at > self._sampled_at)
-            began = time.monotonic()
+            began = self._began_at = time.monotonic()
             samples = nvml.sample_gpus(self._uuids)
             with self._changed:
-                self._samples, self._sampled_at = samples, began
+                self._samples, self._sampled_at, self._began_at = samples, began, None
                 self._changed.notify_all()
 
 

@@ -23,6 +23,7 @@ class JobMeter:
         # When it was last written, and the count.
         self._progress: tuple[float, float] | None = None
         self._gap_s = math.inf
+        self._rate: float | None = None
 
     def read(self) -> JobReading:
         """A process that has ended lives on in the children's times of whoever reaped it."""
@@ -30,12 +31,14 @@ class JobMeter:
         now = time.monotonic()
         cpu_s = processes.cpu_seconds(pids) + processes.reaped_cpu_seconds(self._supervisor_pid)
         earlier, self._cpu = self._cpu, (now, cpu_s)
-        rate = self._progress_rate()
+        if (rate := self._progress_rate()) is not None:
+            self._rate = rate
         silent_s = time.time() - self._progress[0] if self._progress else math.inf
+        regular = max(self._gap_s, silent_s / 2) <= _LONGEST_PROGRESS_GAP_S
         return JobReading(
             cores=round(max(0, cpu_s - earlier[1]) / (now - earlier[0]), 2) if earlier else None,
             memory_mib=processes.resident_bytes(pids) // MIB,
-            reports_progress=max(self._gap_s, silent_s / 2) <= _LONGEST_PROGRESS_GAP_S,
+            last_progress_rate=self._rate if regular else None,
             progress_rate=rate,
         )
 
@@ -53,8 +56,12 @@ class JobMeter:
 
 
 def _last_count(path: Path) -> tuple[float, float] | None:
-    """The file is the job's to write, but its folder is not, so it stays a plain file."""
-    with suppress(OSError, ValueError, IndexError), path.open("rb", buffering=0) as file:
+    """In a personal cluster the job can put anything at the path, so nothing here may block."""
+
+    def opener(name: str, flags: int) -> int:
+        return os.open(name, flags | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY)
+
+    with suppress(OSError, ValueError, IndexError), open(path, "rb", 0, opener=opener) as file:
         before = os.fstat(file.fileno())
         tail = os.pread(file.fileno(), _TAIL_BYTES, max(0, before.st_size - _TAIL_BYTES))
         count = float(tail.split()[-1])

@@ -1,7 +1,9 @@
 """The node as the agent offers it, and how its ids map to the real machine."""
 
+import logging
 import os
 import stat
+import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,7 +16,10 @@ from cosched.core.hardware import Core, Device, Gpu, Hardware
 from cosched_agent import nvml
 from cosched_agent.topology import find_cores, find_memory_mib
 
+log = logging.getLogger(__name__)
+
 DeviceNumber = tuple[str, int, int]
+_PATIENCE_S = 10
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,7 @@ def discover(settings: AgentSettings) -> Machine:
     if memory_mib <= 0:
         raise BadInputError("reserved_memory leaves no memory for jobs")
     memory_mib = min(memory_mib, int(settings.max_memory or memory_mib))
-    survey = nvml.find_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    survey = _find_gpus()
     gpus = tuple(
         replace(device.gpu, near_cores=tuple(sorted(set(device.gpu.near_cores) & set(cpus))))
         for device in survey.devices
@@ -79,6 +84,18 @@ def discover(settings: AgentSettings) -> Machine:
         survey.all_device_numbers,
         (*survey.problems, *problems),
     )
+
+
+def _find_gpus() -> nvml.GpuSurvey:
+    complaint = threading.Timer(
+        _PATIENCE_S, log.warning, ["waiting for NVML, which does not answer"]
+    )
+    complaint.daemon = True
+    complaint.start()
+    try:
+        return nvml.find_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    finally:
+        complaint.cancel()
 
 
 def _emulate(

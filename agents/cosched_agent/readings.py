@@ -40,9 +40,14 @@ class Resident(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class JobReading:
     cores: float | None = None
     memory_mib: int | None = None
-    # Whether it reports its progress often enough to go by, and the rate if it has just done so.
-    reports_progress: bool = False
+    # If it has reported its progress since the last reading.
     progress_rate: float | None = None
+    # If it does so often enough to go by.
+    last_progress_rate: float | None = None
+
+    @property
+    def reports_progress(self) -> bool:
+        return self.last_progress_rate is not None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import fmean
 
 import psutil
+from msgspec.structs import replace
 
 from cosched.core.attempt import AttemptId
 from cosched.core.units import MIB
@@ -38,6 +39,7 @@ class Telemetry:
         self._gpus = GpuMeter(machine.gpus)
         self._meters: dict[tuple[AttemptId, int], JobMeter] = {}
         self._latest = self._taken = self._blank()
+        self._faults: dict[str, str] = {}
         self._memory_mib: int | None = None
         self._wakeup, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
@@ -68,7 +70,11 @@ class Telemetry:
         return Reading(time.monotonic(), time.time(), residents, gpus=gpus)
 
     def gpu_faults(self) -> dict[str, str]:
-        return self._gpus.faults()
+        faults = self._gpus.faults()
+        for uuid, fault in faults.items() - self._faults.items():
+            log.warning("%s takes no jobs: %s", uuid, fault)
+        self._faults = faults
+        return faults
 
     def usage(self) -> tuple[NodeUsage, dict[AttemptId, JobUsage]]:
         reading = self._latest
@@ -128,13 +134,15 @@ def _online_cpus() -> list[int]:
 def _job_usage(reading: Reading, attempt: AttemptId) -> JobUsage:
     """Power is that of the job's devices, also where it shares one."""
     job, uuids = reading.jobs[attempt], reading.residents[attempt].gpus
+    usage = JobUsage(
+        cores=job.cores, memory_mib=job.memory_mib, progress_rate=job.last_progress_rate
+    )
     if not uuids or not reading.gpus.keys() >= set(uuids):
-        return JobUsage(cores=job.cores, memory_mib=job.memory_mib)
+        return usage
     percents = [p for uuid in uuids if (p := reading.job_gpu_load(attempt, uuid)) is not None]
     memory_mib = _total(reading.gpu_memory_mib(attempt, uuid) for uuid in uuids)
-    return JobUsage(
-        cores=job.cores,
-        memory_mib=job.memory_mib,
+    return replace(
+        usage,
         gpu_utilisation_percent=fmean(percents) if len(percents) == len(uuids) else None,
         gpu_memory_mib=None if memory_mib is None else int(memory_mib),
         gpu_power_w=_total(reading.gpus[uuid].usage.power_w for uuid in uuids),

@@ -82,7 +82,9 @@ def _headline(view: ClusterView) -> str:
         nodes = plural(len(view.nodes), "node") + (f" ({emulated} emulated)" if emulated else "")
     held = f", {view.held} held" if view.held else ""
     frozen = f", {view.frozen} frozen" if view.frozen else ""
-    fillers = len({job.id for node in view.nodes for job in node.jobs if job.filling})
+    fillers = len(
+        {job.id for node in view.nodes for job in node.jobs if job.filling and not job.frozen}
+    )
     running = f"{plural(view.running, 'job')} running"
     running += f" ({plural(fillers, 'filler')})" if fillers else ""
     return f"{nodes}; {running}{frozen}, {view.pending} pending{held}"

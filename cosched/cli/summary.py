@@ -19,6 +19,7 @@ EMULATED = "The nodes are emulated."
 def particulars(job: JobView) -> Iterator[str]:
     if job.elapsed_s is not None:
         limit = f", of at most {format_duration(job.walltime_s)}" if job.walltime_s else ""
+        limit += " not counting time starved" * bool(limit and (job.filling or job.filled_s))
         limit = "" if job.tasks else limit
         attempt = f", in attempt {job.attempts}" if (job.attempts or 0) > 1 else ""
         verb = "ran" if job.state.final else "has run"
@@ -27,6 +28,8 @@ def particulars(job: JobView) -> Iterator[str]:
         yield f"Of that, it was frozen for {format_duration(job.frozen_s)}."
     for at, seconds in job.freezes:
         yield f"  From {_clock(at)}, for {format_duration(seconds)}."
+    if job.usage and job.usage.progress_rate is not None:
+        yield f"It reports progress of {job.usage.progress_rate:g} a second."
     if job.filled_s >= 1:
         yield f"It ran as a filler for {format_duration(job.filled_s)}."
     if job.stranded_gpu_hours >= 0.01:
@@ -89,4 +92,4 @@ def sizing_lines(job: JobView, sizing: Sizing) -> Iterator[str]:
     if sizing.options:
         by_rank = job.ranks > 1 and sizing.options[::2] != ("--time",)
         note = ", for each rank" * by_rank
-        yield f"Next time{note}: cosched submit {' '.join(sizing.options)}"
+        yield f"Next time, change only this{note}: {' '.join(sizing.options)}"

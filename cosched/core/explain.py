@@ -251,7 +251,9 @@ class Explainer:
         if sooner and sooner.at < plan.at:
             wait_s = sooner.at - self._now
             when = f"in {format_duration(wait_s)}" if wait_s >= 1 else "now"
-            yield f"With a free rank layout (--ranks {request.ranks} alone) it could start {when}."
+            change = f"With a free rank layout (--ranks {request.ranks} alone)"
+            change = "Without --exclusive" if groups == request.groups else change
+            yield f"{change} it could start {when}."
 
 
 def is_held(job: Job, target: JobId) -> bool:

@@ -20,6 +20,9 @@ from cosched.core.spec import JobId
 from cosched.core.units import format_duration, plural
 from cosched.core.views import Views
 
+# What starves a filler may be no job at all, and then moving does not help.
+_FIRST_BACKOFF_S, _MOST_DOUBLINGS = 60, 6
+
 
 class Pass(Protocol):
     views: Views
@@ -79,8 +82,14 @@ def share_for(
         return f"it would slow job {victim[0].task.id}"
     cores, needed = seats.cores(node), group.count * group.cores
     if len(cores) < needed:
+        if (
+            node.room.cores
+            + sum(len(t.held_cores) for t in node.tenants.values() if seats.hosts(t))
+            < needed
+        ):
+            return "its cores are held by jobs that host no filler"
         window = format_duration(cluster.policy.slack.idle_window_s)
-        return f"it needs {plural(needed, 'core')} that stayed idle for {window}, open to fillers"
+        return f"it needs {plural(needed, 'core')} that stayed idle for {window}"
     room = views.of(cluster.queue.shape_of(job))(node.room)
     if (memory_mib := group.count * (group.memory_mib or 0)) > room.memory_mib:
         return "too little memory is unpromised"
@@ -105,7 +114,7 @@ def share_for(
 
 
 def _start_one(cluster: Cluster, work: Pass, node: Node, now: float) -> bool:
-    """As in backfill, a job that outlasts a reservation leaves room for its shape's shorter ones."""
+    """As in backfill, shorter jobs of a shape are tried if one outlasts a reservation."""
     queue, room = cluster.queue, len(seats.cores(node))
     if any(head and head.preempted for head in queue.heads) and _is_being_cleared(node):
         return False
@@ -144,11 +153,17 @@ def _reseat(cluster: Cluster, node: Node, now: float) -> None:
     starved = dict(node.slack.starved)
     for tenant in _settled_fillers(node):
         task, count = tenant.task, len(tenant.share.cores)
-        if not tenant.frozen and starved.get(task.attempt) != 2 * task.revision:
+        may_escape = starved.get(task.attempt) == 2 * task.revision and now >= tenant.escape_at
+        if not (tenant.frozen or may_escape):
             continue
         cores = seats.cores(node)
         if len(cores) >= count and not any(clashes.victims(cluster, node, tenant.job.kind)):
             share = replace(tenant.share, cores=_choose(node, cores, count))
+            if not tenant.frozen:
+                tenant.escape_at = now + _FIRST_BACKOFF_S * 2 ** min(
+                    tenant.escapes, _MOST_DOUBLINGS
+                )
+                tenant.escapes += 1
             verb = "went on" if tenant.frozen else "was starved, and moved"
             cluster.note(task, f"It {verb} as a filler on {_whose(node, share)}.", now)
             _tell_hosts(cluster, node, task.id, share, now)

@@ -117,7 +117,9 @@ def thaw(cluster: Cluster, now: float) -> None:
         if node in closed or not node.connected or node.strays or task.verdict is not None:
             continue
         missing = len(tenant.share.cores) - node.room.cores
-        if missing > 0 and (tenant.overdue or now - (task.frozen_at or 0) >= turn_s):
+        # A filler lost no cores of its own, so it has no claim on another job's.
+        its_turn = tenant.overdue or now - (task.frozen_at or 0) >= turn_s
+        if missing > 0 and its_turn and not tenant.job.may_fill:
             luckier = [
                 t for t in borrowers(node) if t.task.frozen_s + turn_s <= task.frozen_for(now)
             ]

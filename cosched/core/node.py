@@ -48,6 +48,9 @@ class Tenant:
     overdue: bool = False
     # It is frozen for the sake of a job that it slows, so no cores are kept for it.
     apart: bool = False
+    # How often it has been moved for starving, and the earliest time for the next such move.
+    escapes: int = 0
+    escape_at: float = 0
     # The last `Assign` that the agent has confirmed: 0 once it runs, and -1 before.
     confirmed: int = -1
 

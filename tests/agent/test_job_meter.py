@@ -40,3 +40,10 @@ def test_anything_but_a_higher_count_is_unknown(report, text):
 def test_rare_reports_are_not_gone_by(report):
     report(b"10\n", -60)
     assert not report(b"20\n", 0).reports_progress
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: os.symlink("/dev/zero", path)])
+def test_nothing_at_the_path_holds_up_the_other_measurements(tmp_path, make):
+    make(tmp_path / "progress")
+    reading = JobMeter(os.getpid(), tmp_path / "progress").read()
+    assert (reading.reports_progress, reading.memory_mib is None) == (False, False)

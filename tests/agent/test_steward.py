@@ -146,7 +146,7 @@ def test_a_gpu_that_cannot_be_shown_idle_is_not(reading):
     node = Node(end_idle_gpu_jobs_after_s=1)
     node.start(OWNER, gpus=(GPU,))
     found = node.run(60, gpu=reading)
-    assert not (found.idle_gpus or found.warned or node.actions)
+    assert (found.idle_gpus, found.warned, node.actions) == ({}, (), [])
 
 
 def test_no_filler_is_invited_where_the_owners_return_would_go_unseen(node):
@@ -227,6 +227,13 @@ def test_a_job_that_is_letting_go_is_not_taken_for_a_stranger(node, memory):
     assert not node.run(gpu=gpu({}, memory, used_mib=30_000)).foreign_gpu_mib
 
 
+def test_a_job_on_a_gpu_that_is_not_its_own_is_told_once_and_counts_as_a_stranger(node):
+    node.start(OWNER)
+    assert node.run(3, gpu=gpu({}, {OWNER: 20_480})).foreign_gpu_mib == {GPU: 20_480}
+    [told] = node.actions
+    assert "uses GPU 0 of n, which is not its own" in told.note
+
+
 def test_an_earlier_agents_job_is_not_taken_for_a_stranger(node):
     node.residents[OWNER] = Resident()
     assert not node.run(gpu=gpu({}, {"stranger": 30_000})).foreign_gpu_mib
@@ -270,7 +277,7 @@ def test_a_harmful_neighbour_is_reported_until_its_cores_change(node, signal, fi
         rate = (60 if slowed else 90) + rng.gauss(0, 1)
         if signal == "gpu":
             return node.run(cores=1, gpu=gpu({OWNER: rate}))
-        return node.run(jobs={OWNER: JobReading(1, reports_progress=True, progress_rate=rate)})
+        return node.run(jobs={OWNER: JobReading(1, progress_rate=rate, last_progress_rate=rate)})
 
     node.start(OWNER, gpus=(GPU,) * (signal == "gpu"))
     for _ in range(20):

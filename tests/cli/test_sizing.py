@@ -132,7 +132,7 @@ def test_the_table_keeps_unknown_apart_from_zero():
         "Memory 8G 7.8G",
         "GPUs 2 0 0% busy",
         "GPU memory, each 40G ?",
-        "Next time, for each rank: cosched submit --cores 1",
+        "Next time, change only this, for each rank: --cores 1",
     ]
 
 
@@ -153,7 +153,7 @@ def test_why_sizes_a_real_job_and_a_real_array(cluster):
     )
     array = cluster.submit("true", "--array", "1-3", "--gpus", "1")
     assert cluster.ended(hog)["state"] == "out_of_memory"
-    assert "Next time: cosched submit --mem 256M" in cluster.run("why", hog).stdout
+    assert "Next time, change only this: --mem 256M" in cluster.run("why", hog).stdout
     cluster.ended(array)
     assert "For one task, from 3 of 3:" in cluster.run("why", array).stdout
     answer = json.loads(cluster.run("why", "--json", array).stdout)

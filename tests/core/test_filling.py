@@ -201,6 +201,34 @@ def test_a_wide_filler_is_not_frozen_for_good(model):
     assert model.state(filler) is State.RUNNING
 
 
+def test_a_filler_whose_turn_has_come_freezes_nobody(model):
+    model.connect("a", hardware(cores=2))
+    host, following = started(model, request(cores=2)), model.submit(request(cores=2))
+    filler = model.submit(request(cores=2), filler=True)
+    idle(model, host)
+    model.finish(host)
+    for _ in range(3):
+        model.wait(4000)
+        model.measure("a")
+    assert (model.state(following), model.state(filler)) == (State.RUNNING, State.FROZEN)
+
+
+def test_a_filler_that_starves_everywhere_moves_ever_less_often(model, owner):
+    filler = model.submit(filler=True)
+    idle(model, owner)
+    for _ in range(200):
+        task = model.task(filler)
+        model.wait(8)
+        idle(model, owner, starved=((task.attempt, 2 * task.revision),))
+    assert 3 <= model.task(filler).revision <= 6
+
+
+def test_why_does_not_promise_that_waiting_helps_where_no_job_hosts(model):
+    model.connect("a", hardware(cores=1))
+    idle(model, started(model, no_fillers=True))
+    assert "its cores are held by jobs that host no filler" in why(model, model.submit(filler=True))
+
+
 def test_a_starved_filler_moves_once(model):
     model.connect("a", hardware(cores=3))
     first, second, third = (started(model) for _ in range(3))

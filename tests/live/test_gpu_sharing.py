@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from support.cluster import alive, eventually, until
-from support.nvml_standin import StandinNvml, gpu_uuid
+from support.nvml_standin import HANG, StandinNvml, gpu_uuid
 
 SMALL = ("--mem", "100M")
 
@@ -139,3 +139,14 @@ def test_shares_get_mps_limits_where_the_site_has_it(personal, nvml):
         "CUDA_MPS_PIPE_DIRECTORY=/run/mps",
     ]
     assert "/run/mps" not in personal.output(show, "--gpus", "1", *SMALL)
+
+
+def test_gpus_are_withheld_while_nvml_hangs_and_cpu_jobs_run_on(personal, nvml):
+    name = up(personal, nvml, [{}])
+    nvml.set([{"errors": {"*": HANG}}])
+    eventually(lambda: personal.nodes()[name]["gpu_devices"][0]["fault"] == "NVML does not answer")
+    waiting = personal.submit("true", "--gpus", "1", *SMALL)
+    assert personal.output("echo fine", *SMALL) == "fine\n"
+    assert personal.job(waiting)["state"] == "pending"
+    nvml.set([{}])
+    assert personal.ended(waiting)["state"] == "completed"

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator, Mapping
 
-from cosched.core.attempt import Share
+from cosched.core.attempt import AttemptId, Share
 from cosched.core.hardware import Gpu
 from cosched.core.request import WHOLE_GPU, milli_holding
 from cosched.core.units import format_size
 from cosched_agent.readings import GpuReading, Reading
-from cosched_agent.steward.actions import Action, End, Event
+from cosched_agent.steward.actions import Action, End, Event, Tell
 
 # Coarse, so that a stranger's small changes do not make the daemon plan again.
 _STEP_MIB = 256
@@ -32,6 +32,7 @@ class GpuMemory:
         self._gpus, self._names, self._tolerance_mib = gpus, names, tolerance_mib
         self._occupied_at: dict[str, float] = {}
         self._unlisted_mib: dict[str, int] = {}
+        self._told: set[tuple[AttemptId, str]] = set()
 
     def observe(self, reading: Reading) -> None:
         # An earlier agent's job is not told from a stranger until its supervisor has spoken.
@@ -42,6 +43,8 @@ class GpuMemory:
                 self._occupied_at[uuid] = reading.at
             settling = reading.at - self._occupied_at.get(uuid, -math.inf) < _SETTLING_S
             size_mib = self._foreign(uuid, gpu, settling)
+            if size_mib is not None:
+                size_mib += sum(_trespassers(reading, uuid).values())
             if size_mib is not None and size_mib > self._tolerance_mib:
                 self.foreign_mib[uuid] = math.ceil(size_mib / _STEP_MIB) * _STEP_MIB
             elif size_mib is not None:
@@ -59,6 +62,17 @@ class GpuMemory:
                     )
                     yield Event(attempt, f"It {fact}, and was stopped.")
                     yield End(attempt, "out_of_memory", f"it {fact}; ask for more with --gpu-mem")
+
+    def trespasses(self, reading: Reading) -> Iterator[Action]:
+        """Where no device rule stops it, a job that sets CUDA_VISIBLE_DEVICES reaches any GPU."""
+        self._told = {pair for pair in self._told if pair[0] in reading.residents}
+        for uuid in reading.gpus:
+            for attempt in _trespassers(reading, uuid):
+                if (attempt, uuid) not in self._told:
+                    self._told.add((attempt, uuid))
+                    fact = f"uses {self._names[uuid]}, which is not its own"
+                    yield Event(attempt, f"It {fact}.")
+                    yield Tell(attempt, f"it {fact}; leave CUDA_VISIBLE_DEVICES as it is set")
 
     def objection(self, reading: Reading, share: Share) -> str | None:
         """Why a job that is about to start would not have the memory that it was promised."""
@@ -82,3 +96,8 @@ class GpuMemory:
             unlisted_mib = min(unlisted_mib, earlier_mib)
         large = unlisted_mib > _UNLISTED_SHARE * (self._gpus[uuid].memory_mib or math.inf)
         return by_holder.get("stranger", 0) + (unlisted_mib if large else 0)
+
+
+def _trespassers(reading: Reading, uuid: str) -> dict[AttemptId, int]:
+    held = reading.gpus[uuid].memory_mib or {}
+    return {a: held[a] for a, r in reading.residents.items() if a in held and uuid not in r.gpus}

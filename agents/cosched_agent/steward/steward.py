@@ -60,6 +60,7 @@ class Steward:
         self._ending &= reading.residents.keys()
         proposed = [
             *self._memory.overruns(reading),
+            *self._memory.trespasses(reading),
             *self._gpus.step(reading, rules),
             *self._test_neighbours(reading, rules),
         ]
