@@ -229,4 +229,12 @@ def _job_variables(order: LaunchOrder) -> dict[str, str]:
 
 
 def _as_texts(values: Mapping[str, str]) -> dict[str, str]:
-    return {name: as_text(os.fsencode(value)) for name, value in values.items()}
+    return {name: as_text(_encoded(value)) for name, value in values.items()}
+
+
+def _encoded(text: str) -> bytes:
+    """Paths need the locale's encoding, which may lack a character of a job's name."""
+    try:
+        return os.fsencode(text)
+    except UnicodeEncodeError:
+        return text.encode(errors="replace")
