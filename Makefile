@@ -2,6 +2,7 @@
 BIN := .venv/bin
 
 .PHONY: demo test test-gpu test-vm test-clients lint bench-stranding bench-founding bench-guard clean
+.PHONY: test-soak
 
 demo: .venv/.demo
 	$(BIN)/cosched demo
@@ -15,6 +16,10 @@ test-gpu: .venv/.test
 # This one needs root, QEMU and mmdebstrap.
 test-vm: .venv/.test
 	$(BIN)/python tests/vm/run.py $(ARGS)
+
+# This one needs root, for its network namespaces.
+test-soak: .venv/.test
+	$(BIN)/python tests/soak/run.py $(ARGS)
 
 # Unmodified workflow tools, through the shims.
 test-clients: .venv-clients/.clients

@@ -26,7 +26,7 @@ class Site(Commands):
     def join(self, name, settings="", *, role="agent", admit=True, prefix=(), environment=None):
         """Returns the arguments of the command that admits it."""
         options = ["--dir", self.root / name, "--name", name, *["--gateway"] * (role == "gateway")]
-        printed = self.run(*self.join_command, *options).stdout
+        printed = self.at(name).run(*self.join_command, *options).stdout
         admission = [*shlex.split(printed)[1:], "--dir", self.root / "head"]
         if admit:
             self.run(*admission)
@@ -38,6 +38,10 @@ class Site(Commands):
             eventually(lambda: not self.run("status", status=None, environment=through).returncode)
         return admission
 
+    def at(self, host):
+        """What runs commands on that host. Here, all hosts are this one."""
+        return self
+
     def through(self, gateway):
         return {"COSCHED_SOCKET": str(self.root / gateway / "gateway.sock")}
 
@@ -46,13 +50,23 @@ class Site(Commands):
 
     def restart(self, name):
         self.stop(name)
+        self.spawn(name)
+        if name == "head":
+            eventually(lambda: not self.run("status", status=None).returncode, "the daemon's start")
+
+    def spawn(self, name):
+        """Starts a service that is not running, and does not wait for it."""
         command, environment = self._commands[name]
         with (self.root / name / "log").open("a") as log:
             self.services[name] = subprocess.Popen(
                 command, env=environment, cwd="/", stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
-        if name == "head":
-            eventually(lambda: not self.run("status", status=None).returncode, "the daemon's start")
+
+    def kill(self, name):
+        service = self.services.pop(name)
+        assert service.poll() is None, f"{name} had ended by itself:\n{self.service_log(name)}"
+        service.kill()
+        service.wait()
 
     def stop(self, name):
         if service := self.services.pop(name, None):
