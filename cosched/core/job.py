@@ -133,6 +133,8 @@ class JobRecord(Struct, omit_defaults=True):
     # A little-endian bitset of the tasks that were cancelled in bulk and have no record, and why.
     dropped: bytes = b""
     drop_reason: str = ""
+    # Attempts up to this number may have been used by a state that was lost, before a restore.
+    attempt_floor: int = 0
 
 
 class Job:

@@ -21,7 +21,7 @@ def start(
     task = job.live[task_id] = Task(
         task_id,
         State.RUNNING,
-        attempts=earlier.attempts + 1,
+        attempts=max(earlier.attempts, job.record.attempt_floor) + 1,
         node_faults=earlier.node_faults,
         stranded_gpu_s=earlier.stranded_gpu_s,
         events=earlier.events,
