@@ -15,6 +15,7 @@ from pathlib import Path
 import zmq
 
 from cosched import __version__
+from cosched.cli.output import printable
 from cosched.config.settings import SYSTEM_FOLDER
 from cosched.core.errors import CoschedError
 from cosched.files import hold_pid_file
@@ -22,7 +23,11 @@ from cosched.files import hold_pid_file
 log = logging.getLogger(__name__)
 
 TICK_S = 0.5
-_SYSLOG_LEVELS = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}
+# The audit trail's level, which nothing else uses.
+NOTICE = 25
+_SYSLOG_LEVELS = {logging.DEBUG: 7, logging.INFO: 6, NOTICE: 5, logging.WARNING: 4}
+# Enough for a page of job ids. The journal would split a line of 48 KiB in two.
+_LONGEST_LINE = 11_000
 
 
 def run_service(name: str, about: str, config_name: str, serve: Callable[[Path], None]) -> int:
@@ -35,6 +40,7 @@ def run_service(name: str, about: str, config_name: str, serve: Callable[[Path],
     arguments = parser.parse_args()
     handler = logging.StreamHandler()
     handler.setFormatter(formatter := _LineFormatter())
+    logging.addLevelName(NOTICE, "NOTICE")
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     try:
         if arguments.pid_file:
@@ -65,6 +71,7 @@ class Loop:
     def __init__(self) -> None:
         self.poller = zmq.Poller()
         self._stopping = False
+        self._hung_up = False
         self._next_tick = 0.0
         self._notify_address = os.environ.pop("NOTIFY_SOCKET", None)
         self._wakeup, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -72,12 +79,20 @@ class Loop:
         self.poller.register(self._wakeup, zmq.POLLIN)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._stop)
-        signal.signal(signal.SIGHUP, lambda *_: None)
+        signal.signal(signal.SIGHUP, self._hang_up)
 
-    def run(self, turn: Callable[[], bool | None], tick: Callable[[], None]) -> None:
-        """A turn returns true to be called again without waiting."""
+    def run(
+        self,
+        turn: Callable[[], bool | None],
+        tick: Callable[[], None],
+        reload: Callable[[], None] = lambda: None,
+    ) -> None:
+        """A turn returns true to be called again without waiting. SIGHUP calls `reload`."""
         self._notify("READY=1")
         while not self._stopping:
+            if self._hung_up:
+                self._hung_up = False
+                reload()
             if time.monotonic() >= self._next_tick:
                 self._next_tick = time.monotonic() + TICK_S
                 self._notify("WATCHDOG=1")
@@ -91,6 +106,9 @@ class Loop:
     def _stop(self, *_: object) -> None:
         self._stopping = True
 
+    def _hang_up(self, *_: object) -> None:
+        self._hung_up = True
+
     def _notify(self, message: str) -> None:
         if address := self._notify_address:
             address = "\0" + address[1:] if address.startswith("@") else address
@@ -99,7 +117,10 @@ class Loop:
 
 
 class _LineFormatter(logging.Formatter):
-    """The journal adds its own time and name, and reads each line's level from a prefix."""
+    """The journal adds its own time and name, and reads each line's level from a prefix.
+
+    An event is one line, whatever a user's text holds. Only a traceback adds more, all indented.
+    """
 
     def __init__(self) -> None:
         stream = os.fstat(sys.stderr.fileno())
@@ -108,4 +129,13 @@ class _LineFormatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"<{_SYSLOG_LEVELS.get(record.levelno, 3)}>" if self.journal else ""
-        return "\n".join(prefix + line for line in super().format(record).split("\n"))
+        first, *rest = super().format(record).split("\n")
+        return "\n".join([prefix + first, *(f"{prefix}  {_one_line(line)}" for line in rest)])
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return _one_line(super().formatMessage(record))
+
+
+def _one_line(text: str) -> str:
+    text = printable(text[: _LONGEST_LINE + 1])
+    return text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]}..."

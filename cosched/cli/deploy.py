@@ -79,14 +79,20 @@ def join(argv: list[str]) -> None:
     parser.add_argument("key", metavar="KEY", help="the daemon's public key")
     parser.add_argument("--name", help="the node's name (default: its host name)")
     parser.flag("--gateway", help="a login node, which relays commands and runs no jobs")
+    parser.add_argument(
+        "--standby", metavar="HOST:PORT", action="append", default=[], help="another daemon"
+    )
     _add_folder_option(parser)
     arguments = parser.parse_args(argv)
     role: Role = "gateway" if arguments.gateway else "agent"
     name = Name.parse(arguments.name) if arguments.name else host_name()
     address, daemon_key = Address.parse(arguments.daemon), parse_key(arguments.key)
+    standbys = [str(Address.parse(each)) for each in arguments.standby]
     config = _make_folder(arguments.dir) / f"{role}.toml"
     if not config.exists():
-        values = {"daemon": str(address), "daemon_key": daemon_key.hex()}
+        values: dict[str, object] = {"daemon": str(address), "daemon_key": daemon_key.hex()}
+        if standbys:
+            values["standbys"] = standbys
         if arguments.dir:
             values["socket"] = f"{role}.sock"
         if role == "agent":
@@ -98,7 +104,7 @@ def join(argv: list[str]) -> None:
     if isinstance(settings, AgentSettings) and not arguments.name:
         name = settings.name
     written = settings.daemon, settings.daemon_key, getattr(settings, "name", name)
-    if written != (address, daemon_key, name):
+    if written != (address, daemon_key, name) or set(standbys) - set(settings.standbys):
         raise BadInputError(
             f"{config} has another daemon, key or name; edit it, or remove it first"
         )
@@ -113,7 +119,7 @@ def add_node(argv: list[str]) -> None:
     parser = Parser(
         "cosched node add",
         "On the head node: admit a node's key. `cosched join` prints this command.\n"
-        "The daemon needs no restart. To revoke the key, delete its file in the peers folder.",
+        "The daemon needs no restart. `cosched key` replaces or revokes it.",
     )
     parser.add_argument("name", metavar="NAME")
     parser.add_argument("key", metavar="KEY", help="the node's public key")

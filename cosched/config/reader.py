@@ -70,6 +70,7 @@ _PARSERS: dict[type, tuple[Callable[[str], Any], str]] = {
     settings.Duration: (_duration, "30s"),
     settings.Name: (settings.Name.parse, "n1"),
     settings.Address: (settings.Address.parse, f"head:{settings.PORT}"),
+    settings.DatabaseUrl: (settings.DatabaseUrl.parse, "postgresql://cosched@db/cosched"),
     settings.PublicKey: (_public_key, "3f9a..."),
     settings.CpuList: (parse_cpu_list, "0-3,8"),
     Path: (_path, "/var/lib/cosched"),

@@ -65,6 +65,20 @@ class Address(str):
         return int(self.rpartition(":")[2])
 
 
+class DatabaseUrl(str):
+    """PostgreSQL's. An error never repeats it, since it may hold a password."""
+
+    @classmethod
+    def parse(cls, text: str) -> "DatabaseUrl":
+        if not text.startswith(("postgresql://", "postgres://")) or "\0" in text:
+            raise BadInputError("write a URL, as in postgresql://cosched@db/cosched")
+        if re.search(r"://[^/@]*:[^@]*@|password=", text, re.IGNORECASE):
+            raise BadInputError(
+                "this file is readable by all; put the password in database_password_file"
+            )
+        return cls(text)
+
+
 class PublicKey(bytes):
     """Written as 64 hexadecimal digits."""
 
@@ -95,12 +109,17 @@ class DaemonSettings(Struct, frozen=True, kw_only=True):
     listen: Address = Address(f"*:{PORT}")
     socket: Path = DAEMON_SOCKET
     state_dir: Path = Path("/var/lib/cosched")
+    database: DatabaseUrl | None = None
+    database_password_file: Path | None = None
+    keep_history: Duration | None = None
     key_file: Path = Path("daemon.key")
     peers_dir: Path = Path("peers")
     admins: tuple[UserName, ...] = ()
     gateway_admins: tuple[UserName, ...] = ()
     allow_root_jobs: bool = False
     personal: bool = False
+    max_requests_per_second: Annotated[int, Meta(ge=1, le=10**9)] = 2000
+    max_queued_jobs: Annotated[int, Meta(ge=1)] = 200_000
     default_memory_per_core: Memory | None = None
     default_time: Duration | None = None
     grace: Duration = Duration(10)
@@ -122,6 +141,8 @@ class DaemonSettings(Struct, frozen=True, kw_only=True):
 class GatewaySettings(Struct, frozen=True, kw_only=True):
     daemon: Address
     daemon_key: PublicKey
+    next_daemon_key: PublicKey | None = None
+    standbys: tuple[Address, ...] = ()
     key_file: Path = Path("gateway.key")
     socket: Path = GATEWAY_SOCKET
 
@@ -144,6 +165,8 @@ class AgentSettings(Struct, frozen=True, kw_only=True):
     name: Name
     daemon: Address
     daemon_key: PublicKey
+    next_daemon_key: PublicKey | None = None
+    standbys: tuple[Address, ...] = ()
     key_file: Path = Path("agent.key")
     socket: Path = AGENT_SOCKET
     spool_dir: Path = Path("/var/lib/cosched-agent")
