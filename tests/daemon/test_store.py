@@ -1,75 +1,276 @@
+"""The store, on both engines."""
+
+import ast
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
+import msgspec
 import pytest
 
 from cosched.core.effects import Effects
-from cosched_daemon.store import FORMAT, NewJob, Store, StoreError
-from support.model import Model, after, hardware
+from cosched.core.fairshare import Usage
+from cosched.core.spec import JobId
+from cosched.payload import Payload
+from cosched_daemon import retention
+from cosched_daemon.database import schema, transfer
+from cosched_daemon.database.sqlite import Sqlite
+from cosched_daemon.retention import Retention
+from cosched_daemon.store import FORMAT, Deposed, NewJob, Store, StoreError
+from support.model import after, array, hardware, request
+
+pytest_plugins = ["support.postgres"]
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format1.txt"
+DAY_S = 86_400
 
 
 @pytest.fixture
-def path(tmp_path):
-    return tmp_path / "state.db"
-
-
-def execute(path, statement):
-    with closing(sqlite3.connect(path)) as database, database:
-        return database.execute(statement).fetchall()
-
-
-def test_each_opening_is_a_new_epoch_of_the_same_cluster(path):
-    with closing(Store(path)) as first:
-        pass
-    with closing(Store(path)) as second:
-        assert (second.cluster_id, second.epoch) == (first.cluster_id, first.epoch + 1)
-    assert execute(path, "PRAGMA user_version") == [(FORMAT,)]
-    assert path.stat().st_mode & 0o077 == 0
-
-
-@pytest.mark.parametrize(
-    ("statement", "cause"),
-    [
-        (f"PRAGMA user_version = {FORMAT + 1}", "upgrade cosched"),
-        ("PRAGMA application_id = 0", "not cosched's database"),
-    ],
-)
-def test_a_newer_or_foreign_database_is_refused_untouched(path, statement, cause):
-    Store(path).close()
-    execute(path, statement)
-    before = path.read_bytes()
-    with pytest.raises(StoreError, match=cause):
-        Store(path)
-    assert path.read_bytes() == before
-
-
-def test_a_failed_commit_stores_none_of_it(path):
-    model = Model(path)
+def model(place):
+    model = place.model()
     model.connect("n", hardware())
+    return model
+
+
+def count(place, table):
+    return place.execute(f"SELECT count(*) FROM {table}")[0][0]
+
+
+def format_of(place):
+    with closing(place.database()) as database:
+        return database.format()
+
+
+def test_each_opening_is_a_new_epoch_of_the_same_cluster(place):
+    first, second = place.open(), place.open()
+    assert second.cluster_id == first.cluster_id
+    assert second.epoch > first.epoch
+    assert second.has_had(first.epoch)
+    assert not second.has_had(first.epoch - 1)
+    assert not second.has_had(second.epoch + 1)
+    assert format_of(place) == FORMAT
+
+
+def test_epochs_grow_when_the_clock_goes_back(place, monkeypatch):
+    first = place.open()
+    monkeypatch.setattr("time.time_ns", lambda: 0)
+    assert place.open().epoch == first.epoch + 1
+
+
+def test_the_epoch_advances_only_after_a_change(place, model):
+    store, began = model.store, model.store.epoch
+    store.advance_epoch()
+    store.advance_epoch()
+    assert store.epoch == began + 1
+    model.submit()
+    assert place.open().has_had(began + 1)
+
+
+def test_a_store_that_has_been_succeeded_changes_and_confirms_nothing(place, model):
+    successor = place.open()
+    with pytest.raises(Deposed):
+        model.submit()
+    with pytest.raises(Deposed):
+        model.store.commit(Effects(), {})
+    with pytest.raises(Deposed):
+        model.store.advance_epoch()
+    assert (successor.next_job_number(), successor.open_jobs()) == (1, {})
+
+
+def test_a_newer_format_is_refused_untouched(place):
+    place.open()
+    place.close()
+    with closing(place.database()) as database:
+        database.set_format(FORMAT + 1)
+    before = place.execute("SELECT * FROM cluster"), place.server or place.path.read_bytes()
+    with pytest.raises(StoreError, match="upgrade cosched"):
+        place.open()
+    assert before == (
+        place.execute("SELECT * FROM cluster"),
+        place.server or place.path.read_bytes(),
+    )
+
+
+def test_another_programs_database_is_refused(place):
+    place.path.touch()
+    with closing(place.database()) as database:
+        database.prepare()
+        database.execute("CREATE TABLE theirs (a INTEGER)")
+    with pytest.raises(StoreError, match="not cosched's database"):
+        place.open()
+
+
+def test_the_file_is_private(tmp_path):
+    Store(tmp_path / "state.db").close()
+    assert (tmp_path / "state.db").stat().st_mode & 0o077 == 0
+
+
+def test_an_encoding_that_lacks_some_characters_is_refused(postgres):
+    with pytest.raises(StoreError, match="LATIN1"):
+        postgres.connect(postgres.new_database("TEMPLATE template0 ENCODING 'LATIN1'"))
+
+
+def test_a_failed_commit_stores_none_of_it(model):
     record = model.job(model.submit()).record
-    with pytest.raises(StoreError):
+    with pytest.raises(StoreError) as raised:
         model.store.commit(Effects({1: record}), {(0, "new"): NewJob(1, b"a second payload")})
+    assert "second payload" not in str(raised.value)
     assert model.store.job_with_key(0, "new") is None
+    assert model.submit() == 2
 
 
-def test_a_jobs_script_and_environment_go_when_it_ends(path):
-    model = Model(path)
-    model.connect("n", hardware())
+def test_any_text_is_a_key(model):
+    keys = ["\0", "\x010", "\x01", "%s ? ' \\", "\N{SNOWMAN}"]
+    jobs = [model.job(model.submit(hold=True)).record for _ in keys]
+    for record in jobs:
+        model.control("cancel", record.number)
+    new = {(2**32 - 2, key): NewJob(job.number, b"") for key, job in zip(keys, jobs, strict=True)}
+    usage = {key: Usage(key, 0) for key in keys}
+    model.store.commit(Effects({job.number: job for job in jobs}, usage=usage), new)
+    assert [model.store.job_with_key(2**32 - 2, key) for key in keys] == [1, 2, 3, 4, 5]
+    assert {record.name for record in model.store.usage()} >= set(keys)
+
+
+def test_a_jobs_script_and_environment_go_when_it_ends(model):
     job = model.submit()
     assert model.store.payload(job) is not None
     model.finish(job)
     assert model.store.payload(job) is None
 
 
-def test_a_damaged_record_is_set_aside_and_named(path, caplog):
-    model = Model(path)
-    model.connect("n", hardware())
+def test_a_damaged_record_is_set_aside_and_named(place, model, caplog):
     damaged, sound = model.submit(hold=True), model.submit(hold=True)
     dependent = model.submit(dependencies=after("afterok", damaged))
-    execute(path, f"UPDATE jobs SET record = x'c1' WHERE number = {damaged}")
+    place.execute("UPDATE jobs SET record = ? WHERE number = ?", b"\xc1", damaged)
     model.restart()
     model.settle()
     assert list(model.cluster.jobs) == [sound]
     assert model.state(dependent) == "cancelled"
     assert f"job {damaged}" in caplog.text
     assert model.submit() == dependent + 1
+
+
+@pytest.fixture
+def released(place, tmp_path):
+    """The state that the first release stored, in `place`."""
+    stored = ast.literal_eval(FORMAT_1.read_text())
+    path = tmp_path / "released.db" if place.server else place.path
+    with closing(sqlite3.connect(path)) as file, file:
+        for statement in [*stored["schema"], *(f"PRAGMA {n} = {v}" for n, v in stored["pragmas"])]:
+            file.execute(statement)
+        for table, rows in stored["rows"].items():
+            for row in rows:
+                values = [msgspec.msgpack.encode(v) if isinstance(v, dict) else v for v in row]
+                file.execute(f"INSERT INTO {table} VALUES ({','.join('?' * len(row))})", values)
+    if place.server:
+        with (
+            closing(Sqlite(path)) as file,
+            closing(place.database()) as target,
+            target.transaction(),
+        ):
+            target.prepare()
+            transfer.copy(file, target)
+    return stored["rows"]
+
+
+def test_format_1_opens_whole(place, released, caplog):
+    model = place.model()
+    store = model.store
+    model.check()
+    assert store.cluster_id == released["cluster"][0][0]
+    assert store.has_had(released["cluster"][0][1])
+    states = [model.state(job) for job in (1, 2, 3, 5, 6, 7, 8)]
+    assert states == ["completed", "failed", "cancelled", "frozen", "running", "pending", "pending"]
+    assert [model.state(4, i) for i in range(4)] == ["completed", "failed", "running", "pending"]
+    assert (model.task(4, 5).held_by, store.record(7).held_by) == ("owner", "owner")
+    assert (model.task(2).exit_code, model.task(6).shares[0].gpu_milli) == (3, {"gpu0": 1000})
+    assert list(model.job(8).unmet) == [6]
+    assert model.cluster.nodes["n2"].record.drain_reason == "new GPU"
+    assert {usage.name for usage in store.usage()} == {"user:ada", "user:bob"}
+    assert msgspec.msgpack.decode(store.payload(7), type=Payload).environment[b"LANG"] == b"caf\xe9"
+    assert store.job_with_key(0, "7") == 7
+    for table, rows in released.items():
+        assert count(place, table) == len(rows)
+    assert "damaged" not in caplog.text
+    model.connect("n1")
+    model.finish(6)
+    model.obey()
+    assert [model.state(5), model.state(8), model.submit()] == ["running", "running", 9]
+
+
+def test_a_migration_first_makes_a_private_copy_in_the_old_format(place, released):
+    place.open()
+    path = place.path.with_name("state.format1.db")
+    with closing(Sqlite(path)) as copy:
+        assert copy.format() == 1
+        assert copy.execute("SELECT * FROM cluster") == released["cluster"]
+    assert path.stat().st_mode & 0o077 == 0
+
+
+def test_no_migration_without_the_safety_copy(place, released):
+    place.path.with_name("state.format1.db").mkdir()
+    with pytest.raises(StoreError, match="safety copy failed"):
+        place.open()
+    assert format_of(place) == 1
+
+
+def test_a_step_that_fails_leaves_the_format_before_it(place, released, monkeypatch):
+    later = schema.Step({}, ("CREATE TABLE later (a INTEGER)",))
+    broken = later._replace(statements=(*later.statements, "DROP TABLE missing"))
+    monkeypatch.setattr(schema, "STEPS", [*schema.STEPS, broken])
+    with pytest.raises(StoreError, match="missing"):
+        place.open()
+    assert format_of(place) == FORMAT
+    schema.STEPS[-1] = later
+    assert place.open().next_job_number() == 9
+    assert format_of(place) == FORMAT + 1
+
+
+def prune(model, keep_s=DAY_S, ticks=20):
+    pruner = Retention(model.store)
+    for _ in range(ticks):
+        pruner.tick(keep_s, model.now)
+    return model.store.numbers_after(0, 100, ended_too=True)
+
+
+def test_retention_keeps_what_is_recent_open_or_needed(place, model):
+    old, parent = model.submit(), model.submit()
+    model.finish(old)
+    model.finish(parent)
+    child = model.submit(dependencies=after("afterok", parent), hold=True)
+    long = model.submit()
+    model.now += 2 * DAY_S
+    model.finish(long)
+    assert prune(model, keep_s=None) == [old, parent, child, long]
+    assert prune(model) == [parent, child, long]
+    assert (model.store.job_with_key(0, str(old)), model.task(old)) == (None, None)
+    model.restart()
+    assert prune(model) == [parent, child, long]
+    model.control("cancel", child)
+    model.now += 2 * DAY_S
+    assert prune(model) == []
+    assert [count(place, table) for table in ("tasks", "submit_keys", "payloads")] == [0, 0, 0]
+    model.restart()
+    assert model.submit() == long + 1
+
+
+def test_a_submit_key_outlives_any_retry(model):
+    model.finish(job := model.submit())
+    model.now += 60
+    assert prune(model, keep_s=1) == [job]
+
+
+def test_retention_works_in_small_steps_and_goes_on_after_a_restart(place, model, monkeypatch):
+    monkeypatch.setattr(retention, "JOBS_AT_ONCE", 2)
+    monkeypatch.setattr(retention, "TASKS_AT_ONCE", 4)
+    sweep = model.submit(request(), array=array(0, 9))
+    for index in range(10):
+        model.finish(sweep, index)
+    for _ in range(3):
+        model.finish(model.submit())
+    model.now += 2 * DAY_S
+    assert prune(model, ticks=3) == [3, 4]
+    assert count(place, "tasks") == 8
+    assert model.store.job(sweep) is None
+    assert prune(model) == []
+    assert (model.store.task(JobId(sweep, 9)), count(place, "leftovers")) == (None, 0)

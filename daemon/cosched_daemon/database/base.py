@@ -1,0 +1,56 @@
+"""What the store needs of an engine. SQL is written for SQLite, in the part that both share."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from cosched.core.errors import CoschedError
+
+Row = tuple[Any, ...]
+ROWS_AT_ONCE = 1000
+
+
+class StoreError(CoschedError):
+    """The operation failed, and changed nothing."""
+
+
+class UnusableStateError(StoreError):
+    """Trying again would not help."""
+
+
+class Deposed(BaseException):
+    """This process may no longer be the state's one writer, and its last commit may have failed.
+
+    It must say nothing more from what it has in memory. No handler that turns errors into answers
+    may catch this, so it is not an `Exception`.
+    """
+
+
+class Database(Protocol):
+    # For messages. It holds no password.
+    name: str
+    # Ends a SELECT whose rows nobody else may change until the transaction is over.
+    row_lock: str
+
+    def execute(self, statement: str, *values: object) -> list[Row]: ...
+
+    def execute_many(self, statement: str, rows: Iterable[Sequence[object]]) -> None: ...
+
+    def scan(self, query: str) -> Iterator[list[Row]]:
+        """The rows in batches, for a result too large to hold. Only inside a transaction."""
+
+    def transaction(self) -> AbstractContextManager[None]:
+        """It is on the disk when the block ends."""
+
+    def snapshot(self) -> AbstractContextManager[None]:
+        """Reads inside it see one moment, and hold up no writer."""
+
+    def format(self) -> int:
+        """0 if it is empty."""
+
+    def set_format(self, number: int) -> None: ...
+
+    def prepare(self) -> None:
+        """Get ready to write. Until this is called, nothing has been touched."""
+
+    def close(self) -> None: ...
