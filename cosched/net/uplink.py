@@ -1,12 +1,19 @@
-"""An agent's or gateway's CURVE connection to the daemon. It reconnects by itself."""
+"""An agent's or gateway's CURVE connection to the daemon. It reconnects by itself.
+
+Only the leader listens, so with standbys it tries every address all the time, and uses the newest
+connection. That finds a new leader at once, even while a paused one still seems connected.
+"""
 
 import logging
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import msgspec
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from cosched.config.settings import AgentSettings, GatewaySettings
 from cosched.core.errors import BadInputError
 from cosched.net import link
 from cosched.net.calls import decode
@@ -34,73 +41,145 @@ def tune(socket: zmq.Socket[bytes]) -> None:
     socket.heartbeat_timeout = 20_000
 
 
-class Uplink:
-    def __init__(self, address: str, daemon_key: bytes, key: KeyPair) -> None:
-        self.connected = False
-        self.problem = f"no answer from {address}"
-        self._address = address
-        self._refused = False
-        self._context = zmq.Context()
-        self.socket = self._context.socket(zmq.DEALER)
+class _Line:
+    """The connection to one address."""
+
+    def __init__(
+        self, context: zmq.Context[zmq.Socket[bytes]], address: str, keys: list[bytes], key: KeyPair
+    ) -> None:
+        self.address = address
+        # Empty unless a daemon there has turned the handshake down.
+        self.problem = ""
+        # The daemon's keys, the one in use first.
+        self._keys = deque(keys)
+        self._keys_failed = 0
+        self._stuck = False
+        self.socket = context.socket(zmq.DEALER)
         tune(self.socket)
         self.socket.ipv6 = address.startswith("[")
-        self.socket.curve_serverkey = daemon_key
+        self.socket.curve_serverkey = keys[0]
         self.socket.curve_publickey = key.public
         self.socket.curve_secretkey = key.secret
         # Nothing is queued for a daemon that is away: it would be stale on arrival.
         self.socket.immediate = True
         self.socket.reconnect_ivl_max = 1000
+        # Or a partition would leave it in the kernel's backoff for long after it has healed.
+        self.socket.connect_timeout = 3000
         self.monitor = self.socket.get_monitor_socket(_WATCHED)
         self.socket.connect(f"tcp://{address}")
 
+    def changes(self) -> Iterator[bool]:
+        """True for each connection made, and False for each that ends."""
+        while self.monitor.poll(0):
+            event = recv_monitor_message(self.monitor)["event"]
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self.problem, self._stuck, self._keys_failed = "", False, 0
+                yield True
+            elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+                self._stuck = True
+                self.problem = "the daemon does not admit this key; run `cosched node add` there"
+            elif event & _WRONG_KEYS:
+                if self._keys_failed + 1 >= len(self._keys):
+                    self.problem = f"the handshake with {self.address} failed; is daemon_key right?"
+                if len(self._keys) > 1 and not self._stuck:
+                    self._stuck = True
+                    self._keys_failed += 1
+                    self._keys.rotate()
+            else:
+                yield False
+
+    def retry(self) -> None:
+        if self._stuck:
+            self._stuck = False
+            with suppress(zmq.ZMQError):
+                self.socket.disconnect(f"tcp://{self.address}")
+            self.socket.curve_serverkey = self._keys[0]
+            self.socket.connect(f"tcp://{self.address}")
+
+
+class Uplink:
+    def __init__(
+        self,
+        address: str,
+        daemon_key: bytes,
+        key: KeyPair,
+        standbys: Sequence[str] = (),
+        next_daemon_key: bytes | None = None,
+    ) -> None:
+        addresses = list(dict.fromkeys([address, *standbys]))
+        keys = list(dict.fromkeys([daemon_key, next_daemon_key or daemon_key]))
+        self.problem = self._silence = f"no answer from {' or '.join(addresses)}"
+        self._context = zmq.Context()
+        self._lines = [_Line(self._context, each, keys, key) for each in addresses]
+        # Those that are connected, the newest last.
+        self._open: list[_Line] = []
+        self.socket, self.monitor = self._lines[0].socket, self._lines[0].monitor
+
+    @classmethod
+    def of(cls, settings: AgentSettings | GatewaySettings, key: KeyPair) -> "Uplink":
+        return cls(
+            settings.daemon, settings.daemon_key, key, settings.standbys, settings.next_daemon_key
+        )
+
+    @property
+    def connected(self) -> bool:
+        return bool(self._open)
+
+    @property
+    def address(self) -> str:
+        """Of the leader, or else the first."""
+        return self._current.address
+
+    @property
+    def _current(self) -> _Line:
+        return self._open[-1] if self._open else self._lines[0]
+
+    def register(self, poller: zmq.Poller) -> None:
+        for line in self._lines:
+            poller.register(line.socket, zmq.POLLIN)
+            poller.register(line.monitor, zmq.POLLIN)
+
     def send(self, message: link.Upward) -> bool:
         try:
-            self.socket.send(msgspec.msgpack.encode(message), zmq.DONTWAIT)
+            self._current.socket.send(msgspec.msgpack.encode(message), zmq.DONTWAIT)
         except zmq.Again:
             return False
         return True
 
     def receive(self) -> list[link.Downward]:
+        """What a former leader says is dropped."""
         messages = []
-        with suppress(zmq.Again):
-            for _ in range(_BATCH):
-                try:
-                    messages.append(decode(_DOWNWARD, self.socket.recv(zmq.DONTWAIT)))
-                except BadInputError as error:
-                    log.warning("from the daemon: %s", error)
+        for line in self._lines:
+            with suppress(zmq.Again):
+                for _ in range(_BATCH):
+                    data = line.socket.recv(zmq.DONTWAIT)
+                    try:
+                        if line is self._current:
+                            messages.append(decode(_DOWNWARD, data))
+                    except BadInputError as error:
+                        log.warning("from the daemon: %s", error)
         return messages
 
     def changed(self) -> bool:
-        """Read the monitor. True if the connection was made or broken, even if both."""
+        """Read the monitors. True if the connection was made, broken or moved, even if undone."""
         changed = False
-        while self.monitor.poll(0):
-            event = recv_monitor_message(self.monitor)["event"]
-            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self.connected = changed = True
-                self.problem = ""
-                log.info("connected to the daemon at %s", self._address)
-            elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
-                self._refused = True
-                self._note("the daemon does not admit this key; run `cosched node add` there")
-            elif event & _WRONG_KEYS:
-                self._note(f"the handshake with {self._address} failed; is daemon_key right?")
-            elif self.connected:
-                self.connected, changed = False, True
-                self._note(f"no answer from {self._address}")
+        for line in self._lines:
+            for made in line.changes():
+                changed |= made or self._open[-1:] == [line]
+                self._open = [other for other in self._open if other is not line] + [line] * made
+        problems = (line.problem for line in self._lines if line.problem)
+        problem = "" if self._open else next(problems, self._silence)
+        if changed and self._open:
+            log.info("connected to the daemon at %s", self.address)
+        elif problem and problem != self.problem:
+            log.warning("%s", problem)
+        self.problem = problem
         return changed
 
     def retry(self) -> None:
         """Call now and then: ZeroMQ gives up for good on a daemon that has refused the key."""
-        if self._refused and not self.connected:
-            self._refused = False
-            with suppress(zmq.ZMQError):
-                self.socket.disconnect(f"tcp://{self._address}")
-            self.socket.connect(f"tcp://{self._address}")
+        for line in self._lines:
+            line.retry()
 
     def close(self) -> None:
         self._context.destroy(linger=0)
-
-    def _note(self, problem: str) -> None:
-        if problem != self.problem:
-            self.problem = problem
-            log.warning("%s", problem)

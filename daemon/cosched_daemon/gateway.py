@@ -16,8 +16,9 @@ def serve(config: Path) -> None:
     settings = read_settings(config, GatewaySettings)
     raise_descriptor_limit()
     loop = Loop()
-    uplink = Uplink(settings.daemon, settings.daemon_key, load_key(settings.key_file))
+    uplink = Uplink.of(settings, load_key(settings.key_file))
     with closing(uplink), closing(Relay(settings.socket, uplink)) as relay:
+        uplink.register(loop.poller)
         relay.register(loop.poller)
 
         def turn() -> None:
