@@ -2,7 +2,7 @@
 BIN := .venv/bin
 
 .PHONY: demo test test-gpu test-vm test-clients lint bench-stranding bench-founding bench-guard clean
-.PHONY: test-soak
+.PHONY: test-faults test-soak
 
 demo: .venv/.demo
 	$(BIN)/cosched demo
@@ -16,6 +16,10 @@ test-gpu: .venv/.test
 # This one needs root, QEMU and mmdebstrap.
 test-vm: .venv/.test
 	$(BIN)/python tests/vm/run.py $(ARGS)
+
+# The seeded simulation of faults, with more seeds than `make test` has time for.
+test-faults: .venv/.test
+	PYTHONPATH=tests $(BIN)/python -m faultsim $(ARGS)
 
 # This one needs root, for its network namespaces.
 test-soak: .venv/.test
