@@ -15,7 +15,7 @@ from cosched.core.alteration import Alteration
 from cosched.core.errors import BadInputError, CoschedError, DeniedError, UnreachableError
 from cosched.core.spec import JobId, JobSpec, SignalTarget
 from cosched.home import Home, find_socket
-from cosched.net import calls
+from cosched.net import calls, first_protocol
 from cosched.net.array_view import ArrayView
 from cosched.net.framing import HEADER, frame, socket_address
 from cosched.net.site import SiteView
@@ -27,8 +27,13 @@ T = TypeVar("T")
 _TIMEOUT_S = 15
 _SUBMIT_RETRY_S = 30
 _QUIET_RETRIES = 8
+_BUSY_RETRY_S = 30
 # How long a command that is already waiting for a job puts up with an absent daemon.
 OUTAGE_S = 600
+
+
+class TooOldError(CoschedError):
+    """The daemon does not know the call."""
 
 
 class Client:
@@ -42,7 +47,8 @@ class Client:
     def submit(self, spec: JobSpec, payload: Payload) -> Submitted:
         call = calls.Submit(os.urandom(16).hex(), spec, payload)
         # An absent daemon is an error at once. Only a call that may have arrived is retried.
-        self.ping()
+        if self.ping().protocol < 2 and (new := first_protocol.beyond_daemon(spec, payload)):
+            raise CoschedError(f"the daemon is older than this command, and cannot take {new}")
         try:
             return self.persist(lambda: self.call(call, Submitted), _SUBMIT_RETRY_S)
         except UnreachableError as error:
@@ -118,9 +124,20 @@ class Client:
         if (user, name, since) == (None, None, None):
             yield from self._all_jobs(ended_too)
             return
+        try:
+            yield from self._found(ended_too, _sendable(user), _sendable(name), since)
+        except TooOldError:
+            for job in self._all_jobs(ended_too):
+                recent = since is None or job.ended_at is None or job.ended_at >= since
+                if recent and user in (None, job.user) and name in (None, job.name):
+                    yield job
+
+    def _found(
+        self, ended_too: bool, user: str | None, name: str | None, since: float | None
+    ) -> Iterator[JobView]:
         after: int | None = 0
         while after is not None:
-            call = calls.FindJobs(after, ended_too, _sendable(user), _sendable(name), since)
+            call = calls.FindJobs(after, ended_too, user, name, since)
             page, after = self.call(call, tuple[list[JobView], int | None])
             yield from page
 
@@ -163,6 +180,26 @@ class Client:
             time.sleep(min(1.0, 0.1 * failures))
 
     def call(self, call: calls.Call, answer: type[T]) -> T:
+        """While the user is over a limit, it backs off and asks again."""
+        deadline, pause_s = time.monotonic() + _BUSY_RETRY_S, 0.01
+        while True:
+            try:
+                return self._call_once(call, answer)
+            except calls.BusyError:
+                if time.monotonic() >= deadline:
+                    raise
+            except BadInputError as error:
+                if f"Invalid value '{type(call).__name__}' - at `$.type`" in str(error):
+                    raise TooOldError(
+                        "the daemon is older than this command, and cannot do this until it is "
+                        "upgraded"
+                    ) from None
+                raise
+            # At random, or the many launchers of a wide job would all come back together.
+            time.sleep(pause_s * (0.5 + os.urandom(1)[0] / 256))
+            pause_s = min(2 * pause_s, 1.0)
+
+    def _call_once(self, call: calls.Call, answer: type[T]) -> T:
         request = frame(call)
         if len(request) > calls.MAX_MESSAGE_BYTES:
             raise BadInputError(
@@ -186,6 +223,8 @@ class Client:
         try:
             with socket_address(self.path) as address:
                 stream.connect(address)
+        except BlockingIOError:
+            raise calls.BusyError(f"too many commands are waiting at {self.path}") from None
         except PermissionError:
             raise DeniedError(
                 f"cannot open {self.path}: a personal cluster serves only its own user"
@@ -200,7 +239,7 @@ class Client:
 
 def _exchange(stream: socket.socket, request: bytes, timeout_s: float) -> bytes:
     stream.settimeout(timeout_s)
-    with suppress(BrokenPipeError):  # A refusal may be waiting to be read.
+    with suppress(ConnectionError):  # A refusal may be waiting to be read.
         stream.sendall(request, socket.MSG_NOSIGNAL)
     with stream.makefile("rb") as file:
         header = file.read(HEADER.size)

@@ -5,13 +5,16 @@ import os
 import secrets
 import time
 
+from cosched import __version__
 from cosched.config.settings import AgentSettings
-from cosched.net import link
+from cosched.core.attempt import Inventory
+from cosched.net import first_protocol, link
 from cosched.net.relay import Relay
 from cosched.net.uplink import Uplink
 from cosched.net.views import Enforcement
 from cosched.service import TICK_S
 from cosched_agent.machine import Machine
+from cosched_agent.reloading import AgentReloader
 from cosched_agent.runner import Runner
 from cosched_agent.spool import Spool
 from cosched_agent.telemetry import Telemetry
@@ -30,7 +33,10 @@ class Agent:
         relay: Relay,
         runner: Runner,
         telemetry: Telemetry,
+        reloader: AgentReloader | None = None,
     ) -> None:
+        if reloader:
+            relay.on_reload = reloader.on_call
         self._settings = settings
         self._machine = machine
         self._enforcement = enforcement
@@ -41,6 +47,7 @@ class Agent:
         self._telemetry = telemetry
         self._session = secrets.token_hex(8)
         self._welcomed = False
+        self._protocol = link.OLDEST_PROTOCOL
         self._refusal = ""
         self._report_at = 0.0
 
@@ -54,7 +61,7 @@ class Agent:
         if self._welcomed and self._runner.steward.urgent:
             self._uplink.send(self._report())
         elif self._welcomed and (news := self._runner.ledger.take_news(time.time())):
-            self._uplink.send(link.News(news))
+            self._uplink.send(link.News(self._readable(news)))
 
     def tick(self) -> None:
         self._relay.tick()
@@ -91,14 +98,17 @@ class Agent:
             # A full disk must not keep the agent from stopping jobs of the cluster it knows.
             if welcome.cluster_id != self._spool.identity.cluster_id:
                 return
-        self._welcomed, self._refusal = True, ""
+        self._welcomed, self._refusal, self._protocol = True, "", welcome.protocol
         self._runner.steward.rules = welcome.rules
 
     def _say_hello(self) -> None:
         self._welcomed = False
         settings, identity = self._settings, self._spool.identity
+        inventory = self._runner.ledger.inventory(time.time())
         hello = link.Hello(
-            protocol=link.PROTOCOL,
+            protocol=link.OLDEST_PROTOCOL,
+            newest_protocol=link.PROTOCOL,
+            version=__version__,
             name=str(settings.name),
             session=self._session,
             pid=os.getpid(),
@@ -108,13 +118,19 @@ class Agent:
             hardware=self._machine.hardware,
             address=str(settings.address or settings.name),
             enforcement=self._enforcement,
-            report=self._report(),
+            report=self._report_of(first_protocol.without_evictions(inventory)),
+            evicted=first_protocol.evictions(inventory),
         )
         self._uplink.send(hello)
 
+    def _readable(self, inventory: Inventory) -> Inventory:
+        return inventory if self._protocol > 1 else first_protocol.without_evictions(inventory)
+
     def _report(self) -> link.Report:
+        return self._report_of(self._readable(self._runner.ledger.inventory(time.time())))
+
+    def _report_of(self, inventory: Inventory) -> link.Report:
         self._report_at = time.monotonic() + link.REPORT_INTERVAL_S - TICK_S / 2
         usage, jobs = self._telemetry.usage()
-        inventory = self._runner.ledger.inventory(time.time())
         faults, slack = self._telemetry.gpu_faults(), self._runner.steward.report()
         return link.Report(inventory, usage, tuple(jobs.items()), faults, slack)

@@ -48,6 +48,9 @@ class Planner:
         self._parents = parents
         self._spool = spool
 
+    def reconfigure(self, settings: AgentSettings) -> None:
+        self._settings = settings
+
     def share_of(self, order: LaunchOrder) -> Share:
         share = next((share for share in order.shares if share.node == self._settings.name), None)
         if share is None or not self.machine.has(share):

@@ -22,7 +22,16 @@ from cosched.config.settings import (
 from cosched.config.writer import shipped, write_example
 from cosched.core.errors import BadInputError, CoschedError
 from cosched.files import write_atomically
-from cosched.net.keys import Peer, Role, ensure_key, parse_key, peer_file, read_key, read_peers
+from cosched.net.keys import (
+    Peer,
+    Role,
+    ensure_key,
+    next_file,
+    parse_key,
+    peer_file,
+    read_key,
+    read_peers,
+)
 
 _UNITS_FOLDER = Path("/etc/systemd/system")
 _SHIPPED_BIN = "/opt/cosched/bin"
@@ -51,7 +60,7 @@ def init(argv: list[str]) -> None:
     _add_folder_option(parser)
     arguments = parser.parse_args(argv)
     values = {"listen": str(Address.parse(arguments.listen))} if arguments.listen else {}
-    config = _make_folder(arguments.dir) / "daemon.toml"
+    config = make_folder(arguments.dir) / "daemon.toml"
     if not config.exists():
         local = {"socket": "daemon.sock", "state_dir": "state"} if arguments.dir else {}
         write_example(config, values | local)
@@ -59,7 +68,7 @@ def init(argv: list[str]) -> None:
     if values.get("listen", settings.listen) != settings.listen:
         raise BadInputError(f"{config} already says listen = {settings.listen!r}; edit it there")
     key = ensure_key(settings.key_file)
-    _make_folder(settings.peers_dir)
+    make_folder(settings.peers_dir)
     host = settings.listen.rpartition(":")[0]
     host = socket.gethostname() if host in ("*", "0.0.0.0", "[::]") else host
     _finish("daemon", config, installed=not arguments.dir)
@@ -88,7 +97,7 @@ def join(argv: list[str]) -> None:
     name = Name.parse(arguments.name) if arguments.name else host_name()
     address, daemon_key = Address.parse(arguments.daemon), parse_key(arguments.key)
     standbys = [str(Address.parse(each)) for each in arguments.standby]
-    config = _make_folder(arguments.dir) / f"{role}.toml"
+    config = make_folder(arguments.dir) / f"{role}.toml"
     if not config.exists():
         values: dict[str, object] = {"daemon": str(address), "daemon_key": daemon_key.hex()}
         if standbys:
@@ -130,16 +139,24 @@ def add_node(argv: list[str]) -> None:
     peer = Peer(Name.parse(arguments.name), "gateway" if arguments.gateway else "agent")
     key = parse_key(arguments.key)
     settings = read_settings(arguments.dir / "daemon.toml", DaemonSettings)
-    path = peer_file(_make_folder(settings.peers_dir), peer)
+    path = peer_file(make_folder(settings.peers_dir), peer)
+    admitted = check_admissible(settings, peer, key)
+    if path.exists() and not admitted and not arguments.replace:
+        raise BadInputError(f"{peer.name} already has another key; --replace replaces it")
+    write_atomically(path, key.hex() + "\n")
+    if arguments.replace:
+        next_file(path).unlink(missing_ok=True)
+    say(f"{peer.name} is admitted ({path})")
+
+
+def check_admissible(settings: DaemonSettings, peer: Peer, key: bytes) -> bool:
+    """Returns whether the peer is admitted with this key already."""
     peers, _ = read_peers(settings.peers_dir)
     if os.access(settings.key_file, os.R_OK) and key == read_key(settings.key_file).public:
         raise BadInputError("that is the daemon's own key; use the one that `cosched join` printed")
     if peers.get(key, peer) != peer:
         raise BadInputError(f"{peers[key].name} already has that key, as {peers[key].role}")
-    if path.exists() and key not in peers and not arguments.replace:
-        raise BadInputError(f"{peer.name} already has another key; --replace replaces it")
-    write_atomically(path, key.hex() + "\n")
-    say(f"{peer.name} is admitted ({path})")
+    return key in peers
 
 
 def _add_folder_option(parser: Parser) -> None:
@@ -150,7 +167,7 @@ def _add_folder_option(parser: Parser) -> None:
     )
 
 
-def _make_folder(folder: Path | None) -> Path:
+def make_folder(folder: Path | None) -> Path:
     """Readable by all, whatever the umask, since the daemon runs as a user of its own."""
     folder = (folder or SYSTEM_FOLDER).absolute()
     try:

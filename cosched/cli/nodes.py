@@ -1,17 +1,23 @@
 """cosched node: add, drain, resume and remove."""
 
+import time
+from pathlib import Path
+
 from cosched.cli.arguments import Parser
 from cosched.cli.output import printable, say
 from cosched.cli.table import expand_names
 from cosched.client import Client
+from cosched.config.settings import SYSTEM_FOLDER
 from cosched.core.errors import BadInputError, CoschedError
 from cosched.core.maintenance import NodeVerb
 from cosched.core.units import plural
 
+_REVOCATION_S = 10
 _ABOUT: dict[NodeVerb, str] = {
     "drain": "Start no more jobs on these nodes. Running jobs go on.",
     "resume": "Let drained nodes take jobs again.",
-    "remove": "Forget nodes whose agents have stopped. An agent that connects again is added back.",
+    "remove": "Forget nodes whose agents have stopped. An agent that connects again is added\n"
+    "back, unless its key is revoked.",
 }
 
 
@@ -34,17 +40,21 @@ def node(argv: list[str]) -> None:
 def _maintain(verb: NodeVerb, argv: list[str]) -> None:
     parser = Parser(f"cosched node {verb}", _ABOUT[verb])
     parser.add_argument("nodes", nargs="+", metavar="NODE", help="a name, n1,n2 or n[1-4,7]")
-    parser.set_defaults(reason="", force=False)
+    parser.set_defaults(reason="", force=False, revoke=False)
     if verb == "drain":
         parser.add_argument("--reason", default="", help="shown by `cosched status`")
     if verb == "remove":
         parser.flag("--force", help="declare that the jobs there are dead, so they end as lost")
+        parser.flag("--revoke", help="on the head: first revoke their keys, which disconnects them")
+        parser.add_argument("--dir", type=Path, default=SYSTEM_FOLDER, help="of daemon.toml")
     arguments = parser.parse_intermixed_args(argv)
     reason = printable(arguments.reason)
     if len(reason) > 1000:
         raise BadInputError("a reason may have 1,000 characters at most")
     names = expand_names(arguments.nodes)
     client = Client()
+    if arguments.revoke:
+        _cut_off(client, names, arguments.dir)
     busy = [node for node in client.status().nodes if node.name in names and node.jobs]
     silent = [node for node in busy if node.state == "unreachable"]
     if verb == "remove" and silent and not arguments.force:
@@ -55,3 +65,19 @@ def _maintain(verb: NodeVerb, argv: list[str]) -> None:
     client.maintain(verb, [printable(name) for name in names], reason)
     for node in busy if verb == "drain" else ():
         say(f"{node.name} is draining: {plural(len(node.jobs), 'job')} still running")
+
+
+def _cut_off(client: Client, names: list[str], folder: Path) -> None:
+    """Returns once the daemon has let go of their agents, whoever runs them."""
+    from cosched.cli.key import revoke
+
+    known = {node.name for node in client.status().nodes}
+    if unknown := [name for name in names if name not in known]:
+        raise BadInputError(f"there is no node {unknown[0]!r}; `cosched status` lists them")
+    for path in revoke(folder, names, ["agent"]):
+        say(f"revoked {path}")
+    deadline = time.monotonic() + _REVOCATION_S
+    while time.monotonic() < deadline and any(
+        node.name in names and node.state != "unreachable" for node in client.status().nodes
+    ):
+        time.sleep(0.1)

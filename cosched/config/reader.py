@@ -78,7 +78,7 @@ _PARSERS: dict[type, tuple[Callable[[str], Any], str]] = {
 
 
 def read_settings(path: Path, kind: type[S]) -> S:
-    text = _read_text(path)
+    text = read_text(path)
     table = _parse(path, text)
 
     def refuse(place: Place, problem: str) -> BadInputError:
@@ -104,10 +104,10 @@ def read_settings(path: Path, kind: type[S]) -> S:
 
 
 def read_table(path: Path) -> dict[str, Any]:
-    return _parse(path, _read_text(path))
+    return _parse(path, read_text(path))
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
     except FileNotFoundError:

@@ -8,6 +8,7 @@ from pathlib import Path
 import toml
 
 import cosched
+from cosched.config.reader import read_text
 from cosched.core.errors import CoschedError
 from cosched.files import write_atomically
 
@@ -33,6 +34,17 @@ def write_example(path: Path, values: Mapping[str, object]) -> None:
     _write(path, text, values)
 
 
+def edit(path: Path, values: Mapping[str, object]) -> None:
+    """Sets top-level keys, or with None removes them. The rest of the file stays as it is."""
+    path = path.resolve()
+    text, mode = read_text(path), path.stat().st_mode & 0o777
+    for key, value in values.items():
+        new = "" if value is None else _dump({key: value})
+        line = re.search(rf"""^[ \t]*["']?{key}["']?[ \t]*=.*\n?""", text, re.MULTILINE)
+        text = text[: line.start()] + new + text[line.end() :] if line else new + text
+    _write(path, text, values, mode)
+
+
 def _dump(table: Mapping[str, object]) -> str:
     try:
         return toml.dumps(table)
@@ -40,7 +52,7 @@ def _dump(table: Mapping[str, object]) -> str:
         return ""  # Some control characters crash it. Reading back then names the value.
 
 
-def _write(path: Path, text: str, values: Mapping[str, object]) -> None:
+def _write(path: Path, text: str, values: Mapping[str, object], mode: int = 0o644) -> None:
     try:
         read_back = tomllib.loads(text)
     except tomllib.TOMLDecodeError:
@@ -48,4 +60,4 @@ def _write(path: Path, text: str, values: Mapping[str, object]) -> None:
     for key, value in values.items():
         if read_back.get(key) != value:
             raise CoschedError(f"cannot write {key} = {value!r} to {path}; use a plainer value")
-    write_atomically(path, text)
+    write_atomically(path, text, mode)

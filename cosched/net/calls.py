@@ -12,6 +12,10 @@ from cosched.core.spec import Index, JobId, JobNumber, JobSpec, SignalTarget
 from cosched.payload import Payload
 
 MAX_MESSAGE_BYTES = 16 << 20
+# Of a job's description without its script and environment: the daemon keeps it in memory.
+MAX_SPEC_BYTES = 1 << 20
+# The oldest and the newest that this code speaks. 2 is all that came after the first release.
+OLDEST_PROTOCOL, PROTOCOL = 1, 2
 PAGE = 1000
 # A call that waits is answered within this time, if only with "not yet".
 PATIENCE_S = 20
@@ -19,6 +23,10 @@ PATIENCE_S = 20
 JobIds = Annotated[tuple[JobId, ...], Meta(max_length=PAGE)]
 Key = Annotated[str, Meta(min_length=1, max_length=64)]
 T = TypeVar("T")
+
+
+class BusyError(UnreachableError):
+    """Refused before anything was done, so any call may be made again."""
 
 
 class _Call(Struct, frozen=True, tag=True):
@@ -53,6 +61,12 @@ class Maintain(_Call, frozen=True):
     verb: Literal["drain", "resume", "remove"]
     nodes: tuple[str, ...]
     reason: Annotated[str, Meta(max_length=1000)] = ""
+
+
+class Reload(_Call, frozen=True):
+    """Read the configuration file again. An agent answers its own, and never passes it on."""
+
+    service: Literal["daemon", "agent"] = "daemon"
 
 
 class Ping(_Call, frozen=True):
@@ -122,7 +136,7 @@ class RunStep(_Call, frozen=True):
 
 Change = Submit | Control | SignalJobs | Alter | Maintain
 Query = Ping | Status | Site | ShowJobs | ListJobs | FindJobs | ListTasks | ShowArray | Why
-Call = Change | Query | Wait | RunStep
+Call = Change | Query | Wait | RunStep | Reload
 
 _ERRORS = {kind.__name__: kind for kind in (BadInputError, DeniedError, UnreachableError)}
 _CALLS = msgspec.msgpack.Decoder(Call)
@@ -132,6 +146,8 @@ class Reply(Struct, frozen=True):
     body: Raw = Raw(b"\xc0")
     error: str | None = None
     message: str = ""
+    # Protocol 1 knows only `error`, and takes this for an outage, which it also waits out.
+    busy: bool = False
 
     @classmethod
     def of(cls, value: object) -> "Reply":
@@ -139,11 +155,13 @@ class Reply(Struct, frozen=True):
 
     @classmethod
     def failure(cls, error: CoschedError) -> "Reply":
+        if isinstance(error, BusyError):
+            return cls(error=UnreachableError.__name__, message=str(error), busy=True)
         return cls(error=type(error).__name__, message=str(error))
 
     def unwrap(self, kind: type[T]) -> T:
         if self.error is not None:
-            raise _ERRORS.get(self.error, CoschedError)(self.message)
+            raise (BusyError if self.busy else _ERRORS.get(self.error, CoschedError))(self.message)
         return msgspec.msgpack.decode(self.body, type=kind)
 
 

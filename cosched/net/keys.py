@@ -64,17 +64,23 @@ def peer_file(folder: Path, peer: Peer) -> Path:
     return folder / f"{peer.name}.{peer.role}"
 
 
+def next_file(path: Path) -> Path:
+    """Of a key that is to replace this one."""
+    return path.with_name(f"{path.name}.next")
+
+
 def read_peers(folder: Path) -> tuple[dict[bytes, Peer], list[str]]:
-    """The admitted peers by public key, from files named NAME.ROLE, and any problems."""
+    """The admitted peers by public key, from files named NAME.ROLE[.next], and any problems."""
     peers: dict[bytes, Peer] = {}
     problems = []
     for role in get_args(Role):
-        for path in sorted(folder.glob(f"*.{role}")):
+        for path in sorted([*folder.glob(f"*.{role}"), *folder.glob(f"*.{role}.next")]):
+            peer = Peer(path.name.removesuffix(".next").removesuffix(f".{role}"), role)
             try:
                 key = parse_key(path.read_text(errors="replace"))
             except (OSError, BadInputError) as error:
                 problems.append(f"{path} is ignored: {error}")
                 continue
-            if peers.setdefault(key, Peer(path.stem, role)) != (path.stem, role):
+            if peers.setdefault(key, peer) != peer:
                 problems.append(f"{path} is ignored: {peers[key].name} has the same key")
     return peers, problems

@@ -11,10 +11,12 @@ from cosched.core.job import User
 from cosched.core.slack import Rules, Slack
 from cosched.core.spec import JobSpec, SignalTarget
 from cosched.net.calls import MAX_MESSAGE_BYTES, Reply, RunStep
+from cosched.net.calls import OLDEST_PROTOCOL as OLDEST_PROTOCOL
+from cosched.net.calls import PROTOCOL as PROTOCOL
 from cosched.net.views import Enforcement
 from cosched.usage import JobUsage, NodeUsage
 
-PROTOCOL = 1
+REVOKED = "its key has been revoked"
 # A launch carries a whole submit, and the job's placement too.
 MAX_FRAME_BYTES = 2 * MAX_MESSAGE_BYTES
 REPORT_INTERVAL_S = 2.0
@@ -36,7 +38,12 @@ class Report(_Message, frozen=True):
 
 
 class Hello(_Message, frozen=True, kw_only=True):
+    """It must be readable in the oldest protocol, since the daemon's is not yet known."""
+
+    # The oldest that the agent speaks, and the newest.
     protocol: int
+    newest_protocol: int = 1
+    version: str = "0.1.0"
     name: str
     # New each time the agent starts. It ignores orders that were meant for its predecessor.
     session: str
@@ -49,6 +56,8 @@ class Hello(_Message, frozen=True, kw_only=True):
     address: str
     enforcement: Enforcement
     report: Report
+    # Endings that `report` gives as node faults, for protocol 1's sake.
+    evicted: tuple[AttemptId, ...] = ()
 
 
 class News(_Message, frozen=True):
@@ -78,6 +87,8 @@ class Welcome(_Message, frozen=True):
     epoch: int
     # None from a daemon that does not act on measurements.
     rules: Rules | None = None
+    # The newest that both speak.
+    protocol: int = 1
 
 
 class Identify(_Message, frozen=True):

@@ -1,7 +1,7 @@
 """The Unix socket that commands talk to. The kernel says who is calling.
 
-It never blocks. A connection has one call in flight, so a client that does not read its answer
-holds one answer's worth of memory and delays nobody.
+It never blocks. A connection has one call in flight. Connections, and the bytes of their calls and
+answers, count against their user, so a client that stalls delays nobody and holds bounded memory.
 """
 
 import pwd
@@ -9,17 +9,23 @@ import resource
 import selectors
 import socket
 import struct
-from collections import Counter
+import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-from cosched.core.errors import BadInputError, CoschedError
+from cosched.core.errors import BadInputError, CoschedError, UnreachableError
 from cosched.core.job import User
-from cosched.net.calls import MAX_MESSAGE_BYTES, Reply
+from cosched.net.allowance import Allowance
+from cosched.net.calls import MAX_MESSAGE_BYTES, BusyError, Reply
 from cosched.net.framing import HEADER, frame, is_served, socket_address
 
+USER_BYTES, TOTAL_BYTES = 256 << 20, 1 << 30
+USER_CONNECTIONS = 4096
+# For a call to arrive, for its answer to be made, and for that to be read.
+STALL_S = 60
 _CREDENTIALS = struct.Struct("iII")
-_ACCEPTS_PER_TURN = 64
+_ACCEPTS_PER_TURN = 256
 
 
 def user_of(uid: int) -> User:
@@ -33,20 +39,36 @@ class Connection:
     def __init__(self, server: "LocalServer", stream: socket.socket, user: User) -> None:
         self.user = user
         self.stream = stream
+        self.deadline = time.monotonic() + STALL_S
+        # Its call has been handed on, and counts against its user even if the client has gone.
+        self.awaits_answer = False
         self._server = server
         self._received = bytearray()
         self._unsent = memoryview(b"")
-        self._busy = False
+        self._held_bytes = 0
 
     def reply(self, reply: Reply) -> None:
-        """Does nothing if the client has gone."""
-        if self.stream.fileno() >= 0:
-            self._unsent = memoryview(frame(reply))
+        self.awaits_answer = False
+        if self.stream.fileno() < 0:
+            self._server.drop(self)
+        elif self.hold(len(data := frame(reply))):
+            self._unsent, self.deadline = memoryview(data), time.monotonic() + STALL_S
             self.write()
+        else:
+            # Not as `BusyError`: the call has been carried out.
+            self.refuse(UnreachableError("the answer was dropped, as too many others are unread"))
 
     def refuse(self, error: CoschedError) -> None:
-        self.reply(Reply.failure(error))
+        with suppress(OSError):
+            self.stream.send(frame(Reply.failure(error)))
         self._server.drop(self)
+
+    def hold(self, size: int) -> bool:
+        """This many bytes, in place of what it held."""
+        memory, uid = self._server.memory, self.user.uid
+        memory.give_back(uid, self._held_bytes)
+        self._held_bytes = size if not size or memory.take(uid, size) else 0
+        return self._held_bytes == size
 
     def write(self) -> None:
         try:
@@ -56,8 +78,10 @@ class Connection:
         except OSError:
             self._server.drop(self)
             return
-        self._busy = bool(self._unsent)
-        self._server.watch(self, selectors.EVENT_WRITE if self._busy else selectors.EVENT_READ)
+        if not self._unsent:
+            self._unsent = memoryview(b"")  # An empty slice would keep the whole answer alive.
+            self.hold(0)
+        self._server.watch(self, selectors.EVENT_WRITE if self._unsent else selectors.EVENT_READ)
 
     def read(self) -> bytes | None:
         """The call, once all of it has come."""
@@ -67,7 +91,7 @@ class Connection:
             return None
         except OSError:
             data = b""
-        if not data or self._busy:
+        if not data or self.awaits_answer or self._unsent:
             self._server.drop(self)
             return None
         self._received += data
@@ -76,10 +100,14 @@ class Connection:
         (size,) = HEADER.unpack_from(self._received)
         if size > MAX_MESSAGE_BYTES:
             self.refuse(BadInputError(f"a message may be {MAX_MESSAGE_BYTES >> 20} MiB at most"))
-        elif len(self._received) >= HEADER.size + size:
+        elif len(self._received) > HEADER.size + size:
+            self.refuse(BadInputError("malformed message: it is longer than its header says"))
+        elif not self.hold(size):
+            self.refuse(BusyError("too many bytes of requests and answers are on their way"))
+        elif len(self._received) == HEADER.size + size:
             call = bytes(self._received[HEADER.size :])
             self._received.clear()
-            self._busy = True
+            self.awaits_answer, self.deadline = True, time.monotonic() + STALL_S
             return call
         return None
 
@@ -104,9 +132,11 @@ class LocalServer:
         self._listener.setblocking(False)
         self._selector = selectors.EpollSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
-        self._open_by_uid: Counter[int] = Counter()
+        self._connections: set[Connection] = set()
+        self._swept_at = 0.0
+        self.memory = Allowance(USER_BYTES, TOTAL_BYTES, always=1 << 20)
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._most_for_one_user = min(4096, descriptors // 4)
+        self._slots = Allowance(min(USER_CONNECTIONS, descriptors // 4), descriptors // 2, always=8)
 
     def fileno(self) -> int:
         """Readable when `receive` has something to do."""
@@ -122,6 +152,11 @@ class LocalServer:
                 connection.write()
             elif (call := connection.read()) is not None:
                 calls.append((connection, call))
+        if (now := time.monotonic()) > self._swept_at + 1:
+            self._swept_at = now
+            for stalled in [each for each in self._connections if each.deadline < now]:
+                stalled.awaits_answer = False
+                self.drop(stalled)
         return calls
 
     def watch(self, connection: Connection, events: int) -> None:
@@ -131,26 +166,30 @@ class LocalServer:
         if connection.stream.fileno() >= 0:
             self._selector.unregister(connection.stream)
             connection.stream.close()
-            self._open_by_uid[connection.user.uid] -= 1
+        if connection in self._connections and not connection.awaits_answer:
+            self._connections.remove(connection)
+            self._slots.give_back(connection.user.uid, 1)
+            connection.hold(0)
 
     def close(self) -> None:
         self._path.unlink(missing_ok=True)
-        for key in list(self._selector.get_map().values()):
-            if key.data:
-                self.drop(key.data)
+        for connection in list(self._connections):
+            self.drop(connection)
         self._listener.close()
         self._selector.close()
 
     def _accept(self) -> None:
+        named = cache(user_of)  # A directory service may be slow.
         with suppress(OSError):
             for _ in range(_ACCEPTS_PER_TURN):
                 stream, _ = self._listener.accept()
                 stream.setblocking(False)
                 peer = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
                 uid = _CREDENTIALS.unpack(peer)[1]
-                connection = Connection(self, stream, user_of(uid))
+                connection = Connection(self, stream, named(uid))
                 self._selector.register(stream, selectors.EVENT_READ, connection)
-                self._open_by_uid[uid] += 1
-                if self._open_by_uid[uid] > self._most_for_one_user:
-                    limit = self._most_for_one_user
-                    connection.refuse(CoschedError(f"you already have {limit} commands connected"))
+                if self._slots.take(uid, 1):
+                    self._connections.add(connection)
+                else:
+                    most = f"a user may have {self._slots.each} at most"
+                    connection.refuse(BusyError(f"too many commands are connected; {most}"))

@@ -1,27 +1,34 @@
 """Serves commands on a node without the daemon, by passing their calls over the uplink."""
 
+from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
 import zmq
 
 from cosched.core.errors import UnreachableError
+from cosched.core.job import User
 from cosched.net import link
-from cosched.net.calls import PATIENCE_S, Reply
+from cosched.net.calls import PATIENCE_S, Reload, Reply
 from cosched.net.local import LocalServer
 from cosched.net.tickets import Tickets
 from cosched.net.uplink import Uplink
 
+# Known by its bytes, so that a process of root's decodes nothing that a user sends.
+_RELOAD_AGENT = msgspec.msgpack.encode(Reload("agent"))
+
 
 class Relay:
     def __init__(self, path: Path, uplink: Uplink) -> None:
+        self.on_reload: Callable[[User], Reply] | None = None
         self._uplink = uplink
         self._server = LocalServer(path)
         silence = Reply.failure(UnreachableError("the daemon stopped answering"))
         self._tickets = Tickets(PATIENCE_S + 5, silence)
 
     def register(self, poller: zmq.Poller) -> None:
-        for source in (self._uplink.socket, self._uplink.monitor, self._server.fileno()):
-            poller.register(source, zmq.POLLIN)
+        self._uplink.register(poller)
+        poller.register(self._server.fileno(), zmq.POLLIN)
 
     def turn(self) -> tuple[bool, list[link.Downward]]:
         """Relay both ways. Returns whether the link was just made, and the other messages."""
@@ -33,9 +40,15 @@ class Relay:
                 self._tickets.answer(message.ticket, message.reply)
             else:
                 others.append(message)
+        if link.Refused(link.REVOKED) in others:
+            revoked = UnreachableError(f"the daemon refuses this machine: {link.REVOKED}")
+            self._tickets.answer_all(Reply.failure(revoked))
         if changed:
             self._tickets.expire(everything=True)
         for connection, call in self._server.receive():
+            if self.on_reload and call == _RELOAD_AGENT:
+                connection.reply(self.on_reload(connection.user))
+                continue
             ticket = self._tickets.issue(connection)
             if not (uplink.connected and uplink.send(link.Relay(ticket, connection.user, call))):
                 problem = uplink.problem or "it is not keeping up"

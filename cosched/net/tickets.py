@@ -29,6 +29,10 @@ class Tickets:
         if entry := self._open.pop(ticket, None):
             entry[1].reply(reply)
 
+    def answer_all(self, reply: Reply) -> None:
+        for ticket in list(self._open):
+            self.answer(ticket, reply)
+
     def expire(self, *, everything: bool = False) -> set[str]:
         now = time.monotonic()
         expired = {t for t, (deadline, _) in self._open.items() if everything or deadline <= now}

@@ -12,6 +12,13 @@ from cosched.usage import JobUsage
 class Pong(Struct, frozen=True):
     version: str
     caller: Caller
+    protocol: int = 1
+
+
+class Reloaded(Struct, frozen=True):
+    # The keys that differ from before: those now in force, and those that wait for a restart.
+    applied: tuple[str, ...]
+    need_restart: tuple[str, ...]
 
 
 class Submitted(Struct, frozen=True):
@@ -168,6 +175,9 @@ class NodeView(Struct, frozen=True, kw_only=True):
     cores_filled: int = 0
     # What other nodes call it.
     address: str = ""
+    # Its agent's, while that is connected, and the protocol that it speaks with the daemon.
+    version: str | None = None
+    protocol: int | None = None
 
 
 class ClusterView(Struct, frozen=True):
@@ -179,3 +189,8 @@ class ClusterView(Struct, frozen=True):
     held: int
     # Of the pending ones.
     fillers_pending: int = 0
+    # The daemon's, and the newest protocol that it speaks.
+    version: str | None = None
+    protocol: int = 1
+    # Why the daemon cannot store changes, while it cannot. No job starts or ends meanwhile.
+    store_fault: str | None = None

@@ -7,9 +7,13 @@ import os
 
 from cosched.config.settings import DaemonSettings
 from cosched.core.cluster import Cluster
-from cosched.core.errors import DeniedError
+from cosched.core.errors import BadInputError, DeniedError
 from cosched.core.job import Caller, User
+from cosched.net.calls import Reload
 from cosched.net.keys import Peer
+
+# To the kernel this is -1, which tells `setresuid` to change nothing.
+_NO_UID = 2**32 - 1
 
 
 def local_caller(settings: DaemonSettings, user: User) -> Caller:
@@ -20,6 +24,8 @@ def local_caller(settings: DaemonSettings, user: User) -> Caller:
 
 
 def relayed_caller(settings: DaemonSettings, cluster: Cluster, peer: Peer, user: User) -> Caller:
+    if not (0 <= user.uid < _NO_UID and 0 < len(user.name) <= 256):
+        raise DeniedError("that is not a user")
     if settings.personal and user.uid != os.geteuid():
         raise DeniedError("this personal cluster serves only its own user")
     if peer.role == "gateway":
@@ -30,6 +36,13 @@ def relayed_caller(settings: DaemonSettings, cluster: Cluster, peer: Peer, user:
         if owner.uid == user.uid:
             return Caller(owner, admin=settings.personal)
     raise DeniedError(f"{peer.name} speaks only for users who have a job running there")
+
+
+def check_may_reload(caller: Caller, call: Reload) -> None:
+    if call.service != "daemon":
+        raise BadInputError("no agent that can be reloaded serves that socket; restart it instead")
+    if not caller.admin:
+        raise DeniedError("only an administrator can reload the configuration")
 
 
 def check_may_submit(settings: DaemonSettings, caller: Caller) -> None:

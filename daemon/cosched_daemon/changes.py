@@ -1,7 +1,6 @@
 """Calls that change the state. Their answers are sent only after the turn's commit."""
 
-import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import msgspec
 from msgspec.structs import replace
@@ -11,26 +10,44 @@ from cosched.core import singleton
 from cosched.core.alter import alter
 from cosched.core.cluster import Cluster
 from cosched.core.control import control, signal
-from cosched.core.errors import CoschedError
+from cosched.core.effects import Signal
+from cosched.core.errors import BadInputError, CoschedError
 from cosched.core.job import Caller, Job
 from cosched.core.maintenance import maintain
 from cosched.core.spec import Dependency, JobId, JobSpec
 from cosched.core.submit import submit
 from cosched.net import calls
 from cosched.net.views import Submitted
+from cosched_daemon import audit, old_agents
 from cosched_daemon.access import check_may_submit
 from cosched_daemon.job_views import no_such_job
 from cosched_daemon.notices import with_sound_mail
+from cosched_daemon.quota import Quota
 from cosched_daemon.store import NewJob, Store
 from cosched_daemon.task_numbers import Numbers
 
-log = logging.getLogger(__name__)
+
+def _check_size(description: object) -> None:
+    if len(msgspec.msgpack.encode(description)) > calls.MAX_SPEC_BYTES:
+        most = calls.MAX_SPEC_BYTES >> 20
+        raise BadInputError(f"a job's options, such as its lists of hosts, may take {most} MiB")
 
 
 class Changes:
     """The changes of one turn."""
 
-    def __init__(self, cluster: Cluster, store: Store, settings: DaemonSettings) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        store: Store,
+        settings: DaemonSettings,
+        quota: Quota,
+        old_nodes: Collection[str],
+    ) -> None:
+        """`old_nodes` are those whose agents speak only protocol 1."""
+        self.adds_work = False
+        self._quota = quota
+        self._old_nodes = old_nodes
         self.new_jobs: dict[tuple[int, str], NewJob] = {}
         self._cluster = cluster
         self._store = store
@@ -38,34 +55,35 @@ class Changes:
         self._loaded: dict[int, Job | None] = {}
         self._numbers = Numbers(cluster, store)
 
-    def apply(self, call: calls.Change, caller: Caller, now: float) -> object:
+    def apply(self, call: calls.Change, caller: Caller, now: float, entry: audit.Entry) -> object:
+        """Fills in `entry` with what came of the call."""
         cluster = self._cluster
+        self.adds_work |= isinstance(call, calls.Submit | calls.Alter)
         match call:
             case calls.Submit():
-                return self._submit(call, caller, now)
+                return self._submit(call, caller, now, entry)
             case calls.Control():
                 return self._each(
                     call.ids,
-                    f"{caller.user.name}: {call.verb}",
+                    entry,
                     lambda job, target: control(
                         cluster, call.verb, job, target, caller, now, call.reason
                     ),
                 )
             case calls.SignalJobs():
                 return self._each(
-                    call.ids,
-                    f"{caller.user.name}: signal {call.number} to",
-                    lambda job, id_: signal(cluster, job, id_, call.number, call.target, caller),
+                    call.ids, entry, lambda job, target: self._signal(call, job, target, caller)
                 )
             case calls.Alter():
                 self._alter(call, caller, now)
                 return None
             case calls.Maintain():
                 maintain(cluster, call.verb, call.nodes, call.reason, caller, now)
-                log.info("%s: %s %s", caller.user.name, call.verb, ", ".join(call.nodes))
                 return None
 
-    def _submit(self, call: calls.Submit, caller: Caller, now: float) -> Submitted:
+    def _submit(
+        self, call: calls.Submit, caller: Caller, now: float, entry: audit.Entry
+    ) -> Submitted:
         key = (caller.user.uid, call.key)
         earlier = (
             self.new_jobs[key].number if key in self.new_jobs else self._store.job_with_key(*key)
@@ -73,9 +91,16 @@ class Changes:
         job = None if earlier is None else self._job(earlier)
         if job is None:
             check_may_submit(self._settings, caller)
+            _check_size(call.spec)
+            self._quota.check(caller.user, call.spec, self._settings.max_queued_jobs)
             spec = self._prepared(call.spec, caller)
+            spec = old_agents.kept_off(self._cluster, self._old_nodes, spec, call.payload, caller)
             job = submit(self._cluster, spec, caller, self._parents(spec.dependencies), now)
             self.new_jobs[key] = NewJob(job.number, msgspec.msgpack.encode(call.payload))
+            self._quota.count(job.record)
+            entry.facts["job"] = job.number
+        else:
+            entry.is_repeat = True
         return Submitted(str(job.number), job.spec.warnings)
 
     def _prepared(self, spec: JobSpec, caller: Caller) -> JobSpec:
@@ -85,23 +110,37 @@ class Changes:
 
     def _alter(self, call: calls.Alter, caller: Caller, now: float) -> None:
         job, target = self._target(call.id)
+        _check_size(call.alteration)
         alteration = call.alteration
         if alteration.dependencies:
             alteration = replace(alteration, dependencies=self._resolved(alteration.dependencies))
         parents = self._parents(alteration.dependencies or ())
         alter(self._cluster, job, target, alteration, caller, parents, now)
-        log.info("%s: alter %s: %.1000r", caller.user.name, target, alteration)
+
+    def _signal(self, call: calls.SignalJobs, job: Job, target: JobId, caller: Caller) -> None:
+        orders = self._cluster.effects.orders
+        first = len(orders)
+        signal(self._cluster, job, target, call.number, call.target, caller)
+        for order in orders[first:]:
+            if isinstance(order, Signal) and order.node in self._old_nodes:
+                raise CoschedError(
+                    f"job {order.attempt.task} got no signal, since the agent of {order.node} is "
+                    "too old to pass one on"
+                )
 
     def _each(
-        self, ids: tuple[JobId, ...], what: str, act: Callable[[Job, JobId], None]
+        self, ids: tuple[JobId, ...], entry: audit.Entry, act: Callable[[Job, JobId], None]
     ) -> list[str]:
-        problems = []
+        done, refused, problems = [], [], []
         for job_id in ids:
             try:
                 act(*self._target(job_id))
             except CoschedError as error:
+                refused.append(job_id)
                 problems.append(str(error))
-        log.info("%s %s (%d refused)", what, " ".join(map(str, ids)), len(problems))
+            else:
+                done.append(job_id)
+        entry.split(done, refused, problems[0] if problems else "")
         return problems
 
     def _target(self, job_id: JobId) -> tuple[Job, JobId]:

@@ -1,11 +1,13 @@
 """Jobs as commands see them. Good for one committed state."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from statistics import fmean
 from typing import Any
+
+import msgspec
 
 from cosched.core.cluster import Cluster
 from cosched.core.control import may_touch
@@ -16,7 +18,7 @@ from cosched.core.shortage import describe
 from cosched.core.spec import JobId
 from cosched.log_paths import expand_path
 from cosched.net.array_view import ArrayView
-from cosched.net.calls import PAGE
+from cosched.net.calls import MAX_MESSAGE_BYTES, PAGE
 from cosched.net.views import Explanation, JobView
 from cosched.usage import JobUsage
 from cosched_daemon.sessions import Sessions
@@ -35,6 +37,18 @@ def waiting_counts(job: Job) -> tuple[int, int]:
 
 def _as_bytes(bitset: int) -> bytes:
     return bitset.to_bytes((bitset.bit_length() + 7) // 8, "little")
+
+
+def fitting(views: Iterable[JobView]) -> list[JobView]:
+    """The first ones, as many as one answer may hold."""
+    kept: list[JobView] = []
+    size = 0
+    for view in views:
+        size += len(msgspec.msgpack.encode(view))
+        if kept and size > MAX_MESSAGE_BYTES:
+            break
+        kept.append(view)
+    return kept
 
 
 class JobViews:
@@ -58,22 +72,32 @@ class JobViews:
         while not views and (
             numbers := self._store.numbers_after(after, PAGE, ended_too=ended_too)
         ):
-            views, after = self.sound(numbers), numbers[-1]
+            views, after = fitting(self.sound(numbers)), numbers[-1]
         return views
 
-    def sound(self, numbers: Iterable[int]) -> list[JobView]:
+    def sound(self, numbers: Iterable[int]) -> Iterator[JobView]:
         """A job whose record is damaged is left out."""
-        views = []
         for number in numbers:
             with suppress(DamagedRecordError):
-                views.append(self.one(JobId(number)))
+                yield self.one(JobId(number))
+
+    def found(self, numbers: list[int], after: int | None) -> tuple[list[JobView], int | None]:
+        """With the number to go on after, which is earlier if not all of them fit."""
+        kept = fitting(self.sound(numbers))
+        cut_short = kept and int(kept[-1].id) != numbers[-1]
+        return kept, int(kept[-1].id) if cut_short else after
+
+    def each(self, ids: list[JobId]) -> list[JobView]:
+        if len(views := fitting(map(self.one, ids))) < len(ids):
+            most = MAX_MESSAGE_BYTES >> 20
+            raise CoschedError(f"the answer would be over {most} MiB; ask for fewer jobs at a time")
         return views
 
     def task_page(self, number: int, first: int) -> list[JobView]:
         record = self.record(JobId(number))
         indices = record.spec.array.indices() if record.spec.array else 0
         offsets = islice(set_bits(indices >> first), PAGE)
-        return [self._task(record, JobId(number, first + offset)) for offset in offsets]
+        return fitting(self._task(record, JobId(number, first + offset)) for offset in offsets)
 
     def array_sets(self, number: int) -> ArrayView:
         record = self.record(JobId(number))

@@ -3,19 +3,23 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from cosched import __version__
 from cosched.core import seats
 from cosched.core.cluster import Cluster
 from cosched.core.node import Node
 from cosched.core.pool import natural_order
 from cosched.core.request import whole_gpus
 from cosched.core.views import Views
+from cosched.net.calls import PROTOCOL
 from cosched.net.views import ClusterView, GpuView, NodeJobView, NodeView
 from cosched.usage import GpuUsage, NodeUsage
 from cosched_daemon.job_views import waiting_counts
 from cosched_daemon.sessions import Session
 
 
-def cluster_view(cluster: Cluster, sessions: Mapping[str, Session]) -> ClusterView:
+def cluster_view(
+    cluster: Cluster, sessions: Mapping[str, Session], store_fault: str | None = None
+) -> ClusterView:
     counts = [waiting_counts(job) for job in cluster.jobs.values()]
     ready = Views(cluster).ready
     return ClusterView(
@@ -28,6 +32,9 @@ def cluster_view(cluster: Cluster, sessions: Mapping[str, Session]) -> ClusterVi
         pending=sum(pending for pending, _ in counts),
         held=sum(held for _, held in counts),
         fillers_pending=sum(waiting_counts(j)[0] for j in cluster.jobs.values() if j.may_fill),
+        version=__version__,
+        protocol=PROTOCOL,
+        store_fault=store_fault,
     )
 
 
@@ -114,6 +121,8 @@ def _node_view(cluster: Cluster, node: Node, session: Session | None, ready_gpus
         cores_idle=len(seats.idle_cores(node)),
         cores_filled=len(filled),
         address=node.record.address,
+        version=session.hello.version if session else None,
+        protocol=session.protocol if session else None,
     )
 
 

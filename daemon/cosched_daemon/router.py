@@ -19,12 +19,13 @@ from cosched.net import link
 from cosched.net.calls import Reply, decode
 from cosched.net.keys import KeyPair, Peer, read_peers
 from cosched.net.uplink import tune
+from cosched_daemon import audit
+from cosched_daemon.muffler import Muffler
 
 log = logging.getLogger(__name__)
 
 _UPWARD = msgspec.msgpack.Decoder(link.Upward)
 _BATCH = 512
-_COMPLAINT_INTERVAL_S = 60
 
 
 class Sender(NamedTuple):
@@ -38,10 +39,10 @@ class Sender(NamedTuple):
 class Router:
     def __init__(self, address: str, key: KeyPair, peers_dir: Path) -> None:
         self._peers_dir = peers_dir
-        self._peers: dict[bytes, Peer] = {}
         self._peers_version: int | None = None
-        self._complained_at: dict[str, float] = {}
-        self.reload_peers()
+        self._muffler = Muffler("warnings")
+        self._refusals = audit.Refusals()
+        self._peers = self._read_peers()
         self._context = zmq.Context()
         # Before the bind: CURVE without a ZAP handler admits anyone who knows the public key.
         self._zap = self._context.socket(zmq.REP)
@@ -82,19 +83,24 @@ class Router:
                 key = bytes.fromhex(str(body["User-Id"]))
                 peer = self._peers.get(key)
                 if peer is None:
-                    self.complain("ignored a peer whose key has been removed")
+                    self._refusals.record("connect", link.REVOKED, key=key.hex())
+                    self.send(route.bytes, link.Refused(link.REVOKED))
                     continue
                 try:
                     sender = Sender(peer, key, route.bytes, int(body.get(zmq.SRCFD)))
                     messages.append((sender, decode(_UPWARD, body.bytes)))
                 except BadInputError as error:
-                    self.complain(f"from {peer.name}: {error}")
+                    self.complain(f"from {peer.name}: {error}", peer.name)
         return messages
 
     def send(self, route: bytes, message: link.Downward) -> bool:
         """False if the peer is gone or far behind."""
+        if len(body := msgspec.msgpack.encode(message)) > link.MAX_FRAME_BYTES:
+            # The peer would hang up, on all of its users.
+            self.complain(f"a {type(message).__name__} of {len(body)} bytes is too large to send")
+            return False
         try:
-            self._socket.send_multipart((route, msgspec.msgpack.encode(message)), zmq.DONTWAIT)
+            self._socket.send_multipart((route, body), zmq.DONTWAIT)
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
                 raise
@@ -106,6 +112,8 @@ class Router:
 
     def reload_peers(self) -> None:
         """Cheap unless a file has been added to the folder, replaced or removed."""
+        self._muffler.tick()
+        self._refusals.tick()
         try:
             version = self._peers_dir.stat().st_mtime_ns
         except OSError as error:
@@ -114,21 +122,27 @@ class Router:
         if version != self._peers_version:
             # A second change within the clock's resolution would leave the time as it is.
             self._peers_version = version if abs(time.time_ns() - version) > 10**9 else None
-            self._peers, problems = read_peers(self._peers_dir)
-            for problem in problems:
-                self.complain(problem)
+            before, self._peers = self._peers.items(), self._read_peers()
+            for action, keys in (
+                ("revoke-key", before - self._peers.items()),
+                ("admit-key", self._peers.items() - before),
+            ):
+                for key, peer in sorted(keys):
+                    audit.record(action, peer=peer.name, role=peer.role, key=key.hex())
 
-    def complain(self, problem: str) -> None:
-        """Log a problem that a peer can repeat at will, but only now and then."""
-        now = time.monotonic()
-        if len(self._complained_at) > 10_000:
-            self._complained_at.clear()
-        if now >= self._complained_at.get(problem, -float("inf")) + _COMPLAINT_INTERVAL_S:
-            self._complained_at[problem] = now
+    def complain(self, problem: str, source: str = "") -> None:
+        """Log a problem that a peer can repeat or vary at will, but only now and then."""
+        if self._muffler.lets_through(source, problem):
             log.warning("%s", problem)
 
     def close(self) -> None:
         self._context.destroy(linger=0)
+
+    def _read_peers(self) -> dict[bytes, Peer]:
+        peers, problems = read_peers(self._peers_dir)
+        for problem in problems:
+            self.complain(problem)
+        return peers
 
     def _authenticate(self) -> None:
         with suppress(zmq.Again):
@@ -141,7 +155,8 @@ class Router:
                     verdict = [b"200", b"OK", key.hex().encode()]
                 else:
                     verdict = [b"400", b"unknown key", b""]
-                    self.complain(f"refused the unknown key {key.hex()} from {host.decode()}")
+                    why = f"refused the unknown key {key.hex()}"
+                    self._refusals.record("connect", why, address=host.decode())
                 self._zap.send_multipart([version, sequence, *verdict, b""])
 
 

@@ -1,14 +1,16 @@
 """The daemon's turn: receive a batch, handle it, schedule, commit, and only then send.
 
 If the commit fails, nothing is sent and memory is rebuilt from the store, so it never runs ahead
-of the disk. Questions are answered last, from committed state.
+of the disk. Agents stay connected through that. Questions are answered last, from committed state.
 """
 
 import logging
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 from cosched import __version__
+from cosched.config.reloading import reread
 from cosched.config.settings import DaemonSettings
 from cosched.core.effects import Effects
 from cosched.core.errors import CoschedError, DeniedError
@@ -20,15 +22,18 @@ from cosched.net.calls import Reply
 from cosched.net.keys import Peer
 from cosched.net.local import LocalServer
 from cosched.net.tickets import Asker
-from cosched.net.views import Pong
-from cosched_daemon import access
+from cosched.net.views import Pong, Reloaded
+from cosched_daemon import access, audit
+from cosched_daemon.admission import FairQueue, Rates
 from cosched_daemon.changes import Changes
 from cosched_daemon.history import History
 from cosched_daemon.job_views import JobViews
 from cosched_daemon.mailer import Mailer
+from cosched_daemon.muffler import Muffler
 from cosched_daemon.node_views import cluster_view
 from cosched_daemon.notices import Notices
 from cosched_daemon.policy import policy_of
+from cosched_daemon.quota import Quota
 from cosched_daemon.router import RemoteAsker, Router
 from cosched_daemon.sessions import Sessions
 from cosched_daemon.site_view import site_view
@@ -38,101 +43,212 @@ from cosched_daemon.waiters import Waiters
 
 log = logging.getLogger(__name__)
 
-_Question = calls.Query | calls.Wait | calls.RunStep
+_Question = calls.Query | calls.Wait | calls.RunStep | calls.Reload
 _BUG = "the daemon has hit a bug, which its log describes"
+# After a failed turn. Trying again at once would rebuild the state without end, and leave no
+# turn in which to cancel a job that trips a bug.
+_PAUSE_TICKS = 4
 
 
 class _Incoming(NamedTuple):
     asker: Asker
-    user: User
+    caller: Caller
     via: Peer | None
     data: bytes
 
 
+class _Handled(NamedTuple):
+    asker: Asker
+    entry: audit.Entry
+    reply: Reply
+
+
 class Server:
     def __init__(
-        self, settings: DaemonSettings, store: Store, router: Router, local: LocalServer
+        self,
+        settings: DaemonSettings,
+        store: Store,
+        router: Router,
+        local: LocalServer,
+        config: Path | None = None,
     ) -> None:
-        self._settings = settings
+        """`config` is the file that a reload reads."""
+        self.settings = settings
+        self._config = config
         self._store = store
         self._router = router
         self._local = local
         self._waiters = Waiters()
         self._history = History(store)
         self._mailer = Mailer(settings.notify_command) if settings.notify_command else None
-        self._load()
+        self._rates = Rates()
+        self._calls: FairQueue[_Incoming] = FairQueue()
+        self._questions: FairQueue[tuple[_Incoming, _Question]] = FairQueue()
+        self._refusals = audit.Refusals()
+        self._steps = audit.Steps()
+        self._bugs = Muffler("bugs")
+        self._store_fault: str | None = None
+        self._paused_ticks = 0
+        self._load(settings)
+        self._sessions = Sessions(self._cluster, router, store, settings)
 
     def tick(self) -> None:
         self._router.reload_peers()
-        self._sessions.tick()
-        self._waiters.tick()
+        for part in (self._sessions, self._waiters, self._rates, self._refusals, self._bugs):
+            part.tick()
         if self._mailer:
             self._mailer.tick()
+        self._paused_ticks = max(0, self._paused_ticks - 1)
 
     def close(self) -> None:
         if self._mailer:
             self._mailer.close()
 
-    def turn(self) -> bool:
-        """True if scheduling has more to do."""
-        now = time.time()
-        changes = Changes(self._cluster, self._store, self._settings)
-        incoming = [_Incoming(c, c.user, None, data) for c, data in self._local.receive()]
-        # Replies by position in `incoming`, to send after the commit.
-        replies: dict[int, Reply] = {}
-        questions: dict[int, tuple[Caller, _Question]] = {}
+    def reload(self) -> None:
+        """On SIGHUP."""
         try:
-            self._hear_peers(incoming, now)
-            for position, (_, user, via, data) in enumerate(incoming):
-                try:
-                    caller, call = self._identify(user, via), calls.decode_call(data)
-                    if isinstance(call, calls.Change):
-                        replies[position] = Reply.of(changes.apply(call, caller, now))
-                    else:
-                        questions[position] = caller, call
-                except CoschedError as error:
-                    replies[position] = self._failure(user, error)
-            schedule(self._cluster, now)
+            self._reload({"via": "signal"})
+        except CoschedError as error:
+            self._refusals.record("reload", str(error), via="signal")
+
+    def turn(self) -> bool:
+        """True if there is more to do."""
+        now = time.time()
+        old_nodes = self._sessions.old_nodes
+        changes = Changes(self._cluster, self._store, self.settings, self._quota, old_nodes)
+        handled: list[_Handled] = []
+        try:
+            self._hear_peers(now)
+            for connection, data in self._local.receive():
+                self._admit(connection, connection.user, None, data)
+            for incoming in self._calls.take():
+                self._handle(incoming, changes, handled, now)
+            # A job is never stored without a pass, in case it is what trips a bug.
+            if not self._paused_ticks or changes.adds_work:
+                schedule(self._cluster, now)
             effects = self._commit(changes)
         except Exception as error:
             failure = self._abandon_turn(error)
-            replies = dict.fromkeys(set(range(len(incoming))) - questions.keys(), failure)
-            restless = False
+            handled = [each._replace(reply=failure) for each in handled]
         else:
-            self._sessions.deliver(effects.orders)
             self._waiters.jobs_changed(self._cluster, effects.jobs)
             self._notify(effects, now)
-            restless = self._cluster.queue.restless
-        for position, reply in replies.items():
-            incoming[position].asker.reply(reply)
-        for position, (caller, question) in questions.items():
-            asker = incoming[position].asker
+            self._sessions.deliver(effects.orders)
+        for asker, entry, reply in handled:
+            if reply.error:
+                entry.refused(self._refusals, reply.message)
+            else:
+                entry.succeeded(self._refusals)
+            asker.reply(reply)
+        for incoming, question in self._questions.take():
             try:
-                self._answer(asker, caller, question, now)
+                self._answer(incoming, question, now)
             except Exception as error:
-                asker.reply(self._failure(caller.user, error))
-        return restless
+                self._refuse(incoming, question, error)
+        restless = self._cluster.queue.restless and not self._paused_ticks
+        return restless or bool(self._calls or self._questions)
+
+    def _hear_peers(self, now: float) -> None:
+        """Relayed calls are admitted first, so that a bug in an agent's message loses none."""
+        self._sessions.connections_closed(self._router.closed_connections())
+        messages = self._router.receive()
+        for sender, message in messages:
+            if isinstance(message, link.Relay):
+                asker = RemoteAsker(self._router, sender.route, message.ticket)
+                self._admit(asker, message.user, sender.peer, message.call)
+        for sender, message in messages:
+            if not isinstance(message, link.Relay):
+                self._sessions.receive(sender, message, now)
+
+    def _admit(self, asker: Asker, user: User, via: Peer | None, data: bytes) -> None:
+        try:
+            if via is None:
+                caller = access.local_caller(self.settings, user)
+            else:
+                caller = access.relayed_caller(self.settings, self._cluster, via, user)
+            self._rates.charge(caller, self.settings.max_requests_per_second)
+            self._calls.put(user.uid, _Incoming(asker, caller, via, data), len(data))
+        except CoschedError as error:
+            audit.Entry(user, via).refused(self._refusals, str(error))
+            asker.reply(Reply.failure(error))
+
+    def _handle(
+        self, incoming: _Incoming, changes: Changes, handled: list[_Handled], now: float
+    ) -> None:
+        """A change joins `handled` before it is made, so that a bug in it is answered too."""
+        asker, caller, via, data = incoming
+        try:
+            call = calls.decode_call(data)
+            if not isinstance(call, calls.Change):
+                self._questions.put(caller.user.uid, (incoming, call), len(data))
+                return
+        except CoschedError as error:
+            audit.Entry(caller.user, via).refused(self._refusals, str(error))
+            asker.reply(Reply.failure(error))
+            return
+        entry = audit.Entry(caller.user, via, call)
+        handled.append(_Handled(asker, entry, Reply()))
+        try:
+            reply = Reply.of(changes.apply(call, caller, now, entry))
+        except CoschedError as error:
+            reply = Reply.failure(error)
+        handled[-1] = _Handled(asker, entry, reply)
 
     def _abandon_turn(self, error: Exception) -> Reply:
         """Also after a bug, so that one request which trips it cannot stop the whole cluster."""
-        if isinstance(error, StoreError):
-            self._router.complain(str(error))
-        else:
-            log.error("a turn failed, and was undone", exc_info=error)
-        self._load()
+        if not isinstance(error, StoreError):
+            self._log_bug("a turn failed, and was undone", error)
+        elif self._store_fault != str(error):
+            self._store_fault = str(error)
+            log.error("%s; no job can be submitted, start or end until that is mended", error)
+        self._paused_ticks = _PAUSE_TICKS
+        self._rebuild(self.settings)
         cause = str(error) if isinstance(error, StoreError) else _BUG
         return Reply.failure(CoschedError(f"{cause}; nothing was changed"))
 
-    def _load(self) -> None:
-        settings, store = self._settings, self._store
+    def _load(self, settings: DaemonSettings) -> None:
+        store = self._store
         stored = store.next_job_number(), store.nodes(), store.open_jobs(), store.usage()
         self._cluster = restore(policy_of(settings), *stored, time.time())
-        self._sessions = Sessions(self._cluster, self._router, store, settings)
         self._notices = Notices(self._cluster)
+        self._quota = Quota(job.record for job in self._cluster.jobs.values())
+
+    def _rebuild(self, settings: DaemonSettings) -> None:
+        self._load(settings)
+        self._sessions.rebind(self._cluster)
+
+    def _reload(self, who: dict[str, object]) -> Reloaded:
+        """What is not yet committed may be dropped: it all follows from agents' next reports."""
+        try:
+            if self._config is None:
+                raise CoschedError("this daemon has no configuration file")
+            settings, outcome = reread(self._config, self.settings)
+            if policy_of(settings) != self._cluster.policy:
+                self._rebuild(settings)
+        except CoschedError as error:
+            log.error("not reloaded, so the settings are as before: %s", error)
+            raise
+        if settings.notify_command != self.settings.notify_command:
+            self.close()
+            self._mailer = Mailer(settings.notify_command) if settings.notify_command else None
+            self._notices = Notices(self._cluster)
+        self.settings = self._sessions.settings = settings
+        audit.record("reload", **who, changed=outcome.applied)
+        if outcome.need_restart:
+            log.warning("only a restart changes %s", ", ".join(outcome.need_restart))
+        return outcome
 
     def _commit(self, changes: Changes) -> Effects:
+        node = next(iter(self._cluster.nodes.values()), None)
+        if self._store_fault and node and not self._paused_ticks:
+            self._cluster.save_node(node)  # Only a write shows that it is mended.
         effects = self._cluster.take_effects()
         self._store.commit(effects, changes.new_jobs)
+        if self._store_fault and not self._paused_ticks:
+            self._store_fault = None
+            log.info("changes can be stored again")
+        for record in effects.jobs.values():
+            self._quota.count(record)
         for task in effects.tasks.values():
             if task.verdict is None and task.attempts:
                 nodes = ",".join(share.node for share in task.shares)
@@ -153,44 +269,24 @@ class Server:
         except Exception:
             log.exception("some of a turn's mail was not sent")
 
-    def _hear_peers(self, incoming: list[_Incoming], now: float) -> None:
-        """Agents' messages are handled at once. Relayed calls are added to `incoming`."""
-        self._sessions.connections_closed(self._router.closed_connections())
-        for sender, message in self._router.receive():
-            if isinstance(message, link.Relay):
-                asker = RemoteAsker(self._router, sender.route, message.ticket)
-                incoming.append(_Incoming(asker, message.user, sender.peer, message.call))
-            else:
-                self._sessions.receive(sender, message, now)
-
-    def _identify(self, user: User, via: Peer | None) -> Caller:
-        if via is None:
-            return access.local_caller(self._settings, user)
-        return access.relayed_caller(self._settings, self._cluster, via, user)
-
-    def _answer(
-        self,
-        asker: Asker,
-        caller: Caller,
-        call: _Question,
-        now: float,
-    ) -> None:
+    def _answer(self, incoming: _Incoming, call: _Question, now: float) -> None:
+        asker, caller, via, _ = incoming
         views = JobViews(self._cluster, self._store, self._sessions, caller, now)
         resolve = Numbers(self._cluster, self._store).resolve
         match call:
             case calls.Ping():
-                asker.reply(Reply.of(Pong(__version__, caller)))
+                asker.reply(Reply.of(Pong(__version__, caller, calls.PROTOCOL)))
             case calls.Status():
-                asker.reply(Reply.of(cluster_view(self._cluster, self._sessions.by_node)))
+                view = cluster_view(self._cluster, self._sessions.by_node, self._store_fault)
+                asker.reply(Reply.of(view))
             case calls.Site():
-                asker.reply(Reply.of(site_view(self._cluster, self._settings)))
+                asker.reply(Reply.of(site_view(self._cluster, self.settings)))
             case calls.ShowJobs():
-                asker.reply(Reply.of([views.one(resolve(job_id)) for job_id in call.ids]))
+                asker.reply(Reply.of(views.each([resolve(job_id) for job_id in call.ids])))
             case calls.ListJobs():
                 asker.reply(Reply.of(views.page(call.after, call.ended_too)))
             case calls.FindJobs():
-                numbers, after = self._history.find(call)
-                asker.reply(Reply.of((views.sound(numbers), after)))
+                asker.reply(Reply.of(views.found(*self._history.find(call))))
             case calls.ListTasks():
                 asker.reply(Reply.of(views.task_page(call.job, call.first)))
             case calls.ShowArray():
@@ -204,11 +300,22 @@ class Server:
                 self._waiters.add(self._cluster, asker, ids)
             case calls.RunStep():
                 self._sessions.run_step(asker, caller, call)
+                if self._steps.is_new(call):
+                    audit.Entry(caller.user, via, call).succeeded(self._refusals)
+            case calls.Reload():
+                access.check_may_reload(caller, call)
+                asker.reply(Reply.of(self._reload(audit.Entry(caller.user, via).facts)))
 
-    def _failure(self, user: User, error: Exception) -> Reply:
-        if isinstance(error, DeniedError):
-            self._router.complain(f"refused {user.name!r} (uid {user.uid}): {error}")
-        elif not isinstance(error, CoschedError):
-            log.error("a call from %r failed", user.name, exc_info=error)
-            return Reply.failure(CoschedError(_BUG))
-        return Reply.failure(error)
+    def _refuse(self, incoming: _Incoming, call: _Question, error: Exception) -> None:
+        if not isinstance(error, CoschedError):
+            self._log_bug(f"a call from {incoming.caller.user.name} failed", error)
+            error = CoschedError(_BUG)
+        elif isinstance(error, DeniedError) or isinstance(call, calls.Reload):
+            audit.Entry(incoming.caller.user, incoming.via, call).refused(
+                self._refusals, str(error)
+            )
+        incoming.asker.reply(Reply.failure(error))
+
+    def _log_bug(self, what: str, error: Exception) -> None:
+        if self._bugs.lets_through("", f"{what}: {error!r}"):
+            log.error("%s", what, exc_info=error)

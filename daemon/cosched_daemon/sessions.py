@@ -9,19 +9,21 @@ from functools import cache
 from msgspec import Raw
 
 from cosched.config.settings import DaemonSettings
-from cosched.core import findings, reconcile
+from cosched.core import findings, orders, reconcile
 from cosched.core.attempt import AttemptId, Inventory
 from cosched.core.cluster import Cluster
 from cosched.core.effects import Assign, Forget, Launch, Order, Signal, Stop
 from cosched.core.errors import DeniedError, UnreachableError
 from cosched.core.job import Caller
+from cosched.core.node import NodeRecord
 from cosched.core.slack import Slack
-from cosched.net import link
+from cosched.net import first_protocol, link
 from cosched.net.calls import PATIENCE_S, Reply, RunStep
 from cosched.net.tickets import Asker, Tickets
 from cosched.net.views import StepState
 from cosched.service import TICK_S
 from cosched.usage import JobUsage, NodeUsage
+from cosched_daemon import audit, old_agents, plausible, staleness
 from cosched_daemon.router import Router, Sender
 from cosched_daemon.store import Store
 
@@ -37,20 +39,47 @@ class Session:
     # In ticks, not by the clock, so that a pause of the daemon itself counts for nothing.
     silent_ticks: int = 0
 
+    @property
+    def protocol(self) -> int:
+        return min(link.PROTOCOL, max(self.hello.protocol, self.hello.newest_protocol))
+
+
+def _is_stored(hello: link.Hello, record: NodeRecord) -> bool:
+    said = hello.incarnation, hello.address, hello.hardware
+    return said == (record.incarnation, record.address, record.hardware)
+
 
 class Sessions:
-    """Lives as long as its `Cluster`: both are rebuilt after a failed commit."""
-
     def __init__(
         self, cluster: Cluster, router: Router, store: Store, settings: DaemonSettings
     ) -> None:
         self.by_node: dict[str, Session] = {}
+        # Those whose agents spoke only protocol 1 when they were last heard from.
+        self.old_nodes: set[str] = set()
         self._cluster = cluster
+        self._announced = store.epoch, cluster.policy.slack
         self._router = router
         self._store = store
-        self._settings = settings
+        self.settings = settings
+        self._refusals = audit.Refusals()
         self._unwelcomed: list[Session] = []
         self._steps = Tickets(PATIENCE_S, Reply.of(StepState()))
+
+    def rebind(self, cluster: Cluster) -> None:
+        """The cluster has been rebuilt from the store, which lacks what only agents can say."""
+        before, self._cluster = self._cluster, cluster
+        for name, session in list(self.by_node.items()):
+            old, node, hello = before.nodes.get(name), cluster.nodes.get(name), session.hello
+            if not (old and node and _is_stored(hello, node.record)):
+                del self.by_node[name]  # It will be asked to say hello again.
+                continue
+            node.connected, node.slack = True, old.slack
+            node.strays, node.gpu_faults = old.strays - node.tenants.keys(), old.gpu_faults
+            node.launch_faults_in_a_row = old.launch_faults_in_a_row
+            cluster.refresh(node)
+            for attempt, tenant in node.tenants.items():
+                if attempt in old.tenants:
+                    orders.confirm(cluster, node, tenant, old.tenants[attempt].confirmed)
 
     def receive(
         self,
@@ -62,6 +91,8 @@ class Sessions:
         session = self.by_node.get(name)
         if sender.peer.role != "agent":
             self._refuse(sender, f"the key of {name} was added as a gateway's, not an agent's")
+        elif problem := plausible.objection(message):
+            self._refuse(sender, problem)
         elif isinstance(message, link.Hello):
             self._greet(sender, message, now)
         elif session is None or session.sender != sender:
@@ -79,7 +110,8 @@ class Sessions:
 
     def tick(self) -> None:
         self._steps.expire()
-        self._drop(lambda s: not self._router.admits(s.sender), "its key has been removed")
+        self._refusals.tick()
+        self._drop(lambda s: not self._router.admits(s.sender), link.REVOKED)
         for name, session in self.by_node.items():
             session.silent_ticks += 1
             if session.silent_ticks * TICK_S > 3 * link.REPORT_INTERVAL_S:
@@ -87,20 +119,26 @@ class Sessions:
                 node = self._cluster.nodes[name]
                 unknown = Slack(foreign_gpu_mib=node.slack.foreign_gpu_mib)
                 findings.slack_reported(self._cluster, node, unknown, time.time())
-        timeout_s = max(self._settings.node_timeout, 2 * link.REPORT_INTERVAL_S)
+        timeout_s = max(self.settings.node_timeout, 2 * link.REPORT_INTERVAL_S)
         self._drop(lambda s: s.silent_ticks * TICK_S > timeout_s, "its agent has fallen silent")
 
-    def deliver(self, orders: Iterable[Order]) -> None:
+    def deliver(self, due: Iterable[Order]) -> None:
         """Call after the commit. An order that cannot be sent is repeated at the next report."""
-        for greeted in self._unwelcomed:
-            store, rules = self._store, self._cluster.policy.slack
-            welcome = link.Welcome(greeted.hello.session, store.cluster_id, store.epoch, rules)
-            self._router.send(greeted.sender.route, welcome)
+        terms = self._store.epoch, self._cluster.policy.slack
+        if terms != self._announced:
+            self._announced, self._unwelcomed = terms, list(self.by_node.values())
+        for each in self._unwelcomed:
+            if self.by_node.get(each.hello.name) is each:
+                cluster_id = self._store.cluster_id
+                welcome = link.Welcome(each.hello.session, cluster_id, *terms, each.protocol)
+                self._router.send(each.sender.route, welcome)
         self._unwelcomed.clear()
         payload_of = cache(self._store.payload)
-        for order in orders:
+        for order in due:
             if session := self.by_node.get(order.node):
                 message = self._message(order, session.hello.session, payload_of)
+                if message and session.protocol < 2:
+                    message = old_agents.vetted(self._cluster, order.node, message, time.time())
                 if message:
                     self._router.send(session.sender.route, message)
 
@@ -128,15 +166,18 @@ class Sessions:
             self._refuse(sender, objection)
             return
         name = hello.name
-        report = hello.report
+        report = first_protocol.report_of(hello)
         if hello.cluster_id not in (None, self._store.cluster_id):
             report = link.Report(Inventory(), gpu_faults=report.gpu_faults)
         self._drop(
             lambda s: s.sender.route == sender.route and s.sender != sender, "it was replaced"
         )
+        session = Session(sender, hello, NodeUsage(), {})
         if name not in self.by_node:
-            log.info("node %s is connected", name)
-        session = self.by_node[name] = Session(sender, hello, NodeUsage(), {})
+            about = f"version {hello.version}, protocol {session.protocol}"
+            log.info("node %s is connected (%s)", name, about)
+        self.by_node[name] = session
+        (self.old_nodes.add if session.protocol < 2 else self.old_nodes.discard)(name)
         self._unwelcomed.append(session)
         self._steps.expire(everything=True)
         reconcile.node_connected(
@@ -152,20 +193,20 @@ class Sessions:
 
     def _objection(self, sender: Sender, hello: link.Hello) -> str | None:
         earlier = self.by_node.get(sender.peer.name)
-        if hello.protocol != link.PROTOCOL:
-            return f"it speaks protocol {hello.protocol}, and the daemon {link.PROTOCOL}"
+        newest = max(hello.protocol, hello.newest_protocol)
+        if hello.protocol > link.PROTOCOL or newest < link.OLDEST_PROTOCOL:
+            ours = f"{link.OLDEST_PROTOCOL} to {link.PROTOCOL}"
+            return f"it speaks protocols {hello.protocol} to {newest}, and the daemon {ours}"
         if hello.name != sender.peer.name:
             return f"it calls itself {hello.name!r}, but its key was added as {sender.peer.name}"
         if earlier and earlier.hello.incarnation != hello.incarnation:
             return "another agent with the same key is still connected"
         if hello.cluster_id not in (None, self._store.cluster_id):
             return "it still runs jobs of another cluster" if hello.report.inventory.live else None
-        if hello.epoch > self._store.epoch:
-            return "it has served a later state than the daemon's; was an old database restored?"
-        return None
+        return staleness.objection(self._store, self._cluster, hello)
 
     def _refuse(self, sender: Sender, reason: str) -> None:
-        self._router.complain(f"refused {sender.peer.name}: {reason}")
+        self._refusals.record("connect", reason, via=audit.via(sender.peer))
         self._router.send(sender.route, link.Refused(reason))
 
     def _take_report(self, session: Session, report: link.Report, now: float) -> None:
@@ -177,7 +218,9 @@ class Sessions:
 
     def _drop(self, which: Callable[[Session], bool], reason: str) -> None:
         for name in [name for name, session in self.by_node.items() if which(session)]:
-            log.warning("node %s is unreachable: %s", name, reason)
+            expected = self._cluster.nodes[name].state == "drained"
+            level = logging.INFO if expected else logging.WARNING
+            log.log(level, "node %s is unreachable: %s", name, reason)
             del self.by_node[name]
             reconcile.node_disconnected(self._cluster, self._cluster.nodes[name])
 
@@ -210,6 +253,6 @@ class Sessions:
                     payload=Raw(payload_of(order.job.number) or b"\xc0"),
                     shares=order.shares,
                     addresses=tuple(nodes[share.node].record.address for share in order.shares),
-                    grace_s=int(self._settings.grace),
+                    grace_s=int(self.settings.grace),
                     yields=order.yields,
                 )

@@ -1,0 +1,47 @@
+"""The agent's reload, on SIGHUP or for `cosched reload agent`."""
+
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from cosched.config.reloading import reread
+from cosched.config.settings import AgentSettings
+from cosched.core.errors import CoschedError, DeniedError
+from cosched.core.job import User
+from cosched.net.calls import Reply
+from cosched.net.views import Reloaded
+from cosched_agent.planning import Planner
+
+log = logging.getLogger(__name__)
+
+
+class AgentReloader:
+    def __init__(self, config: Path, settings: AgentSettings, planner: Planner) -> None:
+        self._config = config
+        self._settings = settings
+        self._planner = planner
+
+    def on_signal(self) -> None:
+        with suppress(CoschedError):
+            self._reload()
+
+    def on_call(self, user: User) -> Reply:
+        if user.uid not in (0, os.geteuid()):
+            return Reply.failure(DeniedError("only root can reload an agent"))
+        try:
+            return Reply.of(self._reload())
+        except CoschedError as error:
+            return Reply.failure(error)
+
+    def _reload(self) -> Reloaded:
+        try:
+            self._settings, outcome = reread(self._config, self._settings)
+        except CoschedError as error:
+            log.error("not reloaded, so the settings are as before: %s", error)
+            raise
+        self._planner.reconfigure(self._settings)
+        log.info("reloaded; changed: %s", ", ".join(outcome.applied) or "nothing")
+        if outcome.need_restart:
+            log.warning("only a restart changes %s", ", ".join(outcome.need_restart))
+        return outcome

@@ -1,0 +1,31 @@
+"""Reading a service's file again while it runs."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import asdict, replace
+
+from cosched.config.reader import read_settings
+from cosched.config.settings import AgentSettings, DaemonSettings
+from cosched.net.views import Reloaded
+
+S = TypeVar("S", DaemonSettings, AgentSettings)
+
+_DAEMON_FIXED = frozenset(
+    {"listen", "socket", "state_dir", "key_file", "peers_dir", "personal"}
+    | {"database", "database_password_file"}
+)
+# They hold for the jobs that start afterwards.
+_AGENT_LIVE = frozenset({"allow_root_jobs", "prolog", "epilog", "hook_timeout", "tmp_dir"})
+
+
+def reread(path: Path, current: S) -> tuple[S, Reloaded]:
+    """Keys that need a restart keep their current values. Raises if the file is bad."""
+    fresh = asdict(read_settings(path, type(current)))
+    changed = [key for key, value in asdict(current).items() if fresh[key] != value]
+    if isinstance(current, DaemonSettings):
+        live = [key for key in changed if key not in _DAEMON_FIXED]
+    else:
+        live = [key for key in changed if key in _AGENT_LIVE]
+    outcome = Reloaded(tuple(live), tuple(key for key in changed if key not in live))
+    return replace(current, **{key: fresh[key] for key in live}), outcome

@@ -1,0 +1,59 @@
+"""What no sound agent says. Its words are stored, summed and shown to all, so they are checked."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from cosched.config.settings import Name
+from cosched.core.errors import BadInputError
+from cosched.core.hardware import Hardware
+from cosched.core.units import MAX_MEMORY_MIB
+from cosched.net import link
+
+# Far above any count, size or time, and far below what overflows when summed.
+_LARGEST = 10**15
+_MOST_DEVICES = 1024
+_LONGEST_LABEL = 255
+
+
+def objection(message: link.Hello | link.Report | link.News | link.Answer) -> str | None:
+    if isinstance(message, link.Answer):
+        return None
+    report = message.report if isinstance(message, link.Hello) else message
+    if not _in_range(msgspec.to_builtins((report.inventory, getattr(report, "slack", None)))):
+        return "it reports a number that is out of range"
+    return next(_faults(message), None) if isinstance(message, link.Hello) else None
+
+
+def _faults(hello: link.Hello) -> Iterator[str]:
+    try:
+        Name.parse(hello.address)  # It goes into the host files of other nodes.
+    except BadInputError:
+        yield "its address is not a host's name"
+    hardware = hello.hardware
+    labels = [hello.session, hello.incarnation, hello.version, *_labels(hardware)]
+    if any(len(label) > _LONGEST_LABEL for label in labels):
+        yield "it gives a name that is too long"
+    if len(hardware.gpus) + len(hardware.devices) > _MOST_DEVICES:
+        yield f"it offers over {_MOST_DEVICES} devices"
+    for ids in ([c.id for c in hardware.cores], [g.uuid for g in hardware.gpus], hardware.devices):
+        if len(set(ids)) < len(ids):
+            yield "it offers a core or a device twice"
+    sizes_mib = (hardware.memory_mib, *(gpu.memory_mib or 0 for gpu in hardware.gpus))
+    if not all(0 <= size_mib <= MAX_MEMORY_MIB for size_mib in sizes_mib):
+        yield "it offers an impossible amount of memory"
+
+
+def _labels(hardware: Hardware) -> Iterator[str]:
+    for gpu in hardware.gpus:
+        yield from (gpu.uuid, gpu.model, gpu.mig_parent or "")
+    for device in hardware.devices:
+        yield device.kind
+
+
+def _in_range(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(map(_in_range, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_in_range, value))
+    return not isinstance(value, int | float) or abs(value) <= _LARGEST
