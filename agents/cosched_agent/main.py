@@ -17,6 +17,7 @@ from cosched_agent.agent import Agent
 from cosched_agent.isolation import Isolation
 from cosched_agent.machine import discover
 from cosched_agent.planning import Planner
+from cosched_agent.reloading import AgentReloader
 from cosched_agent.runner import Runner
 from cosched_agent.spool import Spool
 from cosched_agent.steward import Steward
@@ -45,7 +46,7 @@ def serve(config: Path) -> None:
     )
     with ExitStack() as stack:
         supervisors = stack.enter_context(closing(Supervisors(isolation.shelter)))
-        uplink = stack.enter_context(closing(Uplink(settings.daemon, settings.daemon_key, key)))
+        uplink = stack.enter_context(closing(Uplink.of(settings, key)))
         relay = stack.enter_context(closing(Relay(settings.socket, uplink)))
         telemetry = Telemetry(machine, spool.folder)
         steward = Steward(
@@ -58,11 +59,15 @@ def serve(config: Path) -> None:
         runner = Runner(spool, supervisors, planner, telemetry, steward, uplink.send)
         telemetry.start()
         enforcement = isolation.enforcement(emulated=hardware.emulated)
-        agent = Agent(settings, machine, enforcement, spool, uplink, relay, runner, telemetry)
+        reloader = AgentReloader(config, settings, planner)
+        agent = Agent(
+            settings, machine, enforcement, spool, uplink, relay, runner, telemetry, reloader
+        )
+        uplink.register(loop.poller)
         relay.register(loop.poller)
         loop.poller.register(supervisors.fileno(), zmq.POLLIN)
         loop.poller.register(telemetry.fileno(), zmq.POLLIN)
-        loop.run(agent.turn, agent.tick)
+        loop.run(agent.turn, agent.tick, reloader.on_signal)
 
 
 def main() -> int:
