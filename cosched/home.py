@@ -74,6 +74,11 @@ class Home(NamedTuple):
         return sorted(path.stem for path in (self.path / "etc").glob("agent-*.toml"))
 
 
+def standby_sign(socket: Path) -> Path:
+    """This file exists while the daemon that serves the socket is not the leader."""
+    return socket.with_name(f"{socket.name}.standby")
+
+
 def find_socket() -> Path:
     """COSCHED_HOME, then COSCHED_SOCKET, then a personal cluster that is up, then the site's."""
     personal = Home.find().socket
@@ -82,6 +87,8 @@ def find_socket() -> Path:
     if chosen := os.environ.get("COSCHED_SOCKET"):
         return Path(chosen)
     sockets = personal, Home.default().socket, DAEMON_SOCKET, GATEWAY_SOCKET
+    if os.path.exists(standby_sign(DAEMON_SOCKET)):
+        sockets = personal, Home.default().socket, GATEWAY_SOCKET, DAEMON_SOCKET
     signs = [(path, path) for path in sockets]
     # systemd removes a stopped service's socket, but its configuration shows where it will be.
     signs += [

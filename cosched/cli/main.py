@@ -47,6 +47,9 @@ SECTIONS = {
         "init": Command("cosched.cli.deploy", "write the daemon's configuration and key"),
         "join": Command("cosched.cli.deploy", "write a node's configuration and key"),
         "node": Command("cosched.cli.nodes", "add, drain, resume or remove nodes"),
+        "state": Command("cosched.cli.state", "back up, restore or move the daemon's state"),
+        "key": Command("cosched.cli.key", "list, replace or revoke keys"),
+        "reload": Command("cosched.cli.reload", "put a changed configuration in force"),
         "check": Command("cosched.cli.check", "diagnose this node, or MPI across nodes"),
     },
 }

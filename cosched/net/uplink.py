@@ -5,6 +5,7 @@ connection. That finds a new leader at once, even while a paused one still seems
 """
 
 import logging
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 
 _DOWNWARD = msgspec.msgpack.Decoder(link.Downward)
 _BATCH = 256
+# Less than a command waits for its answer.
+_TAKEOVER_S = 10
 _WRONG_KEYS = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _WATCHED = (
     zmq.EVENT_HANDSHAKE_SUCCEEDED
@@ -113,6 +116,7 @@ class Uplink:
         self._lines = [_Line(self._context, each, keys, key) for each in addresses]
         # Those that are connected, the newest last.
         self._open: list[_Line] = []
+        self._hopeful_until = 0.0
         self.socket, self.monitor = self._lines[0].socket, self._lines[0].monitor
 
     @classmethod
@@ -124,6 +128,11 @@ class Uplink:
     @property
     def connected(self) -> bool:
         return bool(self._open)
+
+    @property
+    def awaits_standby(self) -> bool:
+        """The leader has only just gone, so a standby is likely to answer soon."""
+        return len(self._lines) > 1 and not self._open and time.monotonic() < self._hopeful_until
 
     @property
     def address(self) -> str:
@@ -167,6 +176,8 @@ class Uplink:
             for made in line.changes():
                 changed |= made or self._open[-1:] == [line]
                 self._open = [other for other in self._open if other is not line] + [line] * made
+        if changed and not self._open:
+            self._hopeful_until = time.monotonic() + _TAKEOVER_S
         problems = (line.problem for line in self._lines if line.problem)
         problem = "" if self._open else next(problems, self._silence)
         if changed and self._open:

@@ -21,24 +21,25 @@ def objection(store: Store, cluster: Cluster, hello: Hello) -> str | None:
     """Why this agent, which is new or of this cluster, must not be served."""
     if store.restored_from is not None:
         return store.doubt
+    if hello.cluster_id is None:
+        return None  # It is new, or an administrator has removed its identity to make it obey.
     node = cluster.nodes.get(hello.name)
     inventory, tenants = hello.report.inventory, node.tenants if node else {}
     live = [a for a, _ in inventory.live if a not in tenants]
     ended = [a for a, _ in inventory.ended if a not in tenants]
     unknown = [a for a in live if _never_started(store, hello.name, a, if_missing=True)]
-    if hello.cluster_id is not None and hello.epoch < store.accepted_in:
+    if hello.epoch < store.accepted_in:
         if unknown:
-            return f"it runs {_names(unknown)}, begun after the backup; it rejoins when they end"
+            return f"it runs {_names(unknown)}, begun after the backup, and rejoins after that"
         if ended:
             log.warning("%s ran %s, which the restored state drops", hello.name, _names(ended))
     elif not store.has_had(hello.epoch) or any(
         _never_started(store, hello.name, a, if_missing=False) for a in live + ended
     ):
         if not any(other.connected for other in cluster.nodes.values()):
-            store.doubt = f"the daemon has no node, and refuses {hello.name} because {_OLD}"
+            store.doubt = f"no node is up, and {hello.name} is refused because {_OLD}"
         return _OLD
-    if hello.cluster_id is not None:
-        store.doubt = None
+    store.doubt = None
     return None
 
 
@@ -61,4 +62,5 @@ def _never_started(store: Store, node: str, attempt: AttemptId, *, if_missing: b
 
 def _names(attempts: list[AttemptId]) -> str:
     more = f" and {len(attempts) - _NAMED} more" if attempts[_NAMED:] else ""
-    return f"jobs {', '.join(str(attempt.task) for attempt in attempts[:_NAMED])}{more}"
+    ids = ", ".join(str(attempt.task) for attempt in attempts[:_NAMED])
+    return f"{'jobs' if attempts[1:] else 'job'} {ids}{more}"

@@ -1,4 +1,7 @@
-"""A private PostgreSQL on a Unix socket, and the state in either engine. A pytest plugin."""
+"""A private PostgreSQL on a Unix socket, and the state in either engine. A pytest plugin.
+
+PYTEST_DONT_REWRITE
+"""
 
 import glob
 import os

@@ -7,6 +7,7 @@ connection is therefore never reopened: losing it is `Deposed`.
 
 import re
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
@@ -138,11 +139,14 @@ class Postgres:
         with self._connection.lock:
             self._connection.close()
 
-    def take_lock(self) -> bool:
-        [(taken,)] = self.execute("SELECT pg_try_advisory_lock(?)", _LOCK)
-        if taken:
-            threading.Thread(target=self._pulse, daemon=True).start()
-        return bool(taken)
+    def take_lock(self, wait_s: float = 0) -> bool:
+        deadline = time.monotonic() + wait_s
+        while self.execute("SELECT pg_try_advisory_lock(?)", _LOCK) != [(True,)]:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.05)
+        threading.Thread(target=self._pulse, daemon=True).start()
+        return True
 
     def lock_holder(self) -> Holder | None:
         query = """SELECT pid, application_name, state_change::text, wait_event_type = 'Client'

@@ -86,4 +86,5 @@ class Sqlite:
         try:
             yield
         except sqlite3.Error as error:
-            raise StoreError(f"the daemon cannot use {self.name}: {error}") from None
+            who = "" if self._id == _BACKUP_ID else "the daemon "
+            raise StoreError(f"{who}cannot use {self.name}: {error}") from None

@@ -1,0 +1,165 @@
+"""The daemon as leader and as standby. Nothing in memory outlives a spell as leader.
+
+Only the leader listens for agents and gateways, which is how they find it.
+"""
+
+import logging
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import zmq
+
+from cosched.config.reloading import reread
+from cosched.config.settings import DaemonSettings
+from cosched.core.errors import CoschedError, UnreachableError
+from cosched.home import standby_sign
+from cosched.net.calls import Reply
+from cosched.net.keys import load_key
+from cosched.net.local import LocalServer
+from cosched_daemon.election import Election
+from cosched_daemon.retention import Retention
+from cosched_daemon.router import Router
+from cosched_daemon.server import Server
+from cosched_daemon.store import Deposed, Store, StoreError
+
+log = logging.getLogger(__name__)
+
+# A snapshot of the state that lacks more than this much is refused by every agent.
+EPOCH_S = 30
+
+
+class Leader:
+    def __init__(
+        self, config: Path, settings: DaemonSettings, store: Store, poller: zmq.Poller
+    ) -> None:
+        self._store = store
+        self._retention = Retention(store)
+        self._epoch_ends_at = time.monotonic() + EPOCH_S
+        with ExitStack() as stack:
+            stack.enter_context(closing(store))
+            key = load_key(settings.key_file)
+            router = stack.enter_context(closing(Router(settings.listen, key, settings.peers_dir)))
+            local = stack.enter_context(closing(LocalServer(settings.socket)))
+            standby_sign(settings.socket).unlink(missing_ok=True)
+            self.server = Server(settings, store, router, local, config)
+            stack.enter_context(closing(self.server))
+            others = {source for source, _ in poller.sockets}
+            router.register(poller)
+            poller.register(local.fileno(), zmq.POLLIN)
+            for source in {source for source, _ in poller.sockets} - others:
+                stack.callback(poller.unregister, source)
+            self._router = router
+            self.close = stack.pop_all().close
+        log.info("serving %s and %s, in epoch %d", settings.listen, settings.socket, store.epoch)
+        if store.doubt:
+            log.warning("no node is served and no job accepted: %s", store.doubt)
+
+    def turn(self) -> bool:
+        return self.server.turn()
+
+    def tick(self) -> None:
+        try:
+            # After a pause a tick comes first, so a former leader completes no handshake.
+            self._store.confirm()
+            if time.monotonic() >= self._epoch_ends_at:
+                self._epoch_ends_at = time.monotonic() + EPOCH_S
+                self._store.advance_epoch()
+            self._retention.tick(self.server.settings.keep_history, time.time())
+        except StoreError as error:
+            self._router.complain(str(error))
+        self.server.tick()
+
+
+class Standby:
+    """Tells commands why it cannot serve them. Those that can wait for a daemon go on trying."""
+
+    def __init__(self, socket: Path, election: Election, poller: zmq.Poller) -> None:
+        self._election = election
+        with ExitStack() as stack:
+            self._local = stack.enter_context(closing(LocalServer(socket)))
+            standby_sign(socket).touch()
+            stack.callback(standby_sign(socket).unlink, missing_ok=True)
+            poller.register(self._local.fileno(), zmq.POLLIN)
+            stack.callback(poller.unregister, self._local.fileno())
+            self.close = stack.pop_all().close
+
+    def turn(self) -> bool:
+        for connection, _ in self._local.receive():
+            problem = (
+                f"the daemon on this host is a standby: {self._election.status}. Run the command "
+                "on the leader's host or on one with a gateway"
+            )
+            connection.reply(Reply.failure(UnreachableError(problem)))
+        return False
+
+
+class Daemon:
+    def __init__(self, config: Path, settings: DaemonSettings, poller: zmq.Poller) -> None:
+        self._config = config
+        self._settings = settings
+        self._poller = poller
+        self._election = Election(settings)
+        self._role: Leader | Standby | None = None
+        self._stand()
+
+    def turn(self) -> bool:
+        try:
+            return bool(self._role and self._role.turn())
+        except Deposed as cause:
+            self._step_down(cause)
+            return False
+
+    def tick(self) -> None:
+        if not isinstance(self._role, Leader):
+            self._stand()
+            return
+        try:
+            self._role.tick()
+        except Deposed as cause:
+            self._step_down(cause)
+
+    def reload(self) -> None:
+        if isinstance(self._role, Leader):
+            try:
+                self._role.server.reload()
+            except Deposed as cause:
+                self._step_down(cause)
+        else:
+            log.info("a standby reads its configuration again when it takes over")
+
+    def close(self) -> None:
+        self._leave_role()
+        self._election.close()
+
+    def _stand(self) -> None:
+        if store := self._election.stand():
+            if self._role:
+                self._leave_role()
+                self._catch_up()
+            try:
+                self._role = Leader(self._config, self._settings, store, self._poller)
+            except Deposed as cause:
+                self._step_down(cause)
+        elif self._role is None:
+            self._role = Standby(self._settings.socket, self._election, self._poller)
+
+    def _catch_up(self) -> None:
+        """A standby may have waited for months, through changes that the leader has reloaded."""
+        try:
+            self._settings, _ = reread(self._config, self._settings)
+        except CoschedError as error:
+            log.error("taking over with the settings as they were: %s", error)
+
+    def _step_down(self, cause: Deposed) -> None:
+        """Every caller is hung up on, since none can be told whether its change was stored."""
+        log.warning("no longer the leader: %s", cause)
+        self._leave_role()
+        self._role = Standby(self._settings.socket, self._election, self._poller)
+
+    def _leave_role(self) -> None:
+        role, self._role = self._role, None
+        if isinstance(role, Leader):
+            self._settings = role.server.settings
+        if role:
+            role.close()
