@@ -1,0 +1,135 @@
+"""What goes wrong in a run. Each seed picks some kinds of fault and leaves the others out."""
+
+from cosched.net import calls
+from faultsim.head import COMMIT_FAULTS
+from faultsim.network import LONGEST_DELAY_S
+
+# The highest chance of each, whenever the moment for it comes.
+ODDS = {
+    "message dropped": 0.2,
+    "message repeated": 0.2,
+    "message delayed": 0.2,
+    "message reordered": 0.5,
+    **dict.fromkeys(COMMIT_FAULTS, 0.06),
+    "agent killed before making a folder": 0.15,
+    "agent killed before a fork": 0.15,
+    "agent killed before sending a plan": 0.15,
+    "agent killed after telling a supervisor": 0.15,
+    "agent killed before discarding a folder": 0.15,
+    "supervisor slow": 0.2,
+    "supervisor killed mid-step": 0.05,
+    "process cannot be killed": 0.15,
+    "job cannot be prepared": 0.2,
+    "fork fails": 0.2,
+    "spool full": 0.2,
+}
+# These come at a time of their own. Each names a method, which returns False if it found no target.
+BLOWS = {
+    "daemon killed between turns": "_kill_daemon",
+    "daemon paused": "_pause_daemon",
+    "agent killed between turns": "_kill_agent",
+    "agent paused": "_pause_agent",
+    "gateway killed": "_kill_gateway",
+    "clock jumps": "_jump",
+    "connection reset": "_reset",
+    "partition": "_partition",
+    "supervisor killed": "_kill_supervisor",
+    "node reboots": "_reboot",
+    "node drained": "_drain",
+    "GPU fails or is taken": "_spoil_gpu",
+}
+
+
+class Faults:
+    def __init__(self, timeline, head, gateway, nodes, users):
+        self._timeline, self._rng = timeline, timeline.rng
+        self._head, self._gateway, self._nodes, self._users = head, gateway, nodes, users
+
+    def unleash(self, seconds):
+        rng, timeline = self._rng, self._timeline
+        share = rng.choice((0.1, 0.25, 0.5))
+        timeline.odds = {f: most * rng.random() for f, most in ODDS.items() if rng.random() < share}
+        for name in BLOWS:
+            for _ in range(rng.randint(1, 2) if rng.random() < share else 0):
+                timeline.within(seconds, self._strike, name)
+
+    def cease(self):
+        """Partitions and pauses that have begun run their course."""
+        self._timeline.odds = {}
+        for node in self._nodes:
+            node.gpu_faults.clear()
+            node.strangers_mib.clear()
+
+    def _strike(self, name):
+        node = self._rng.choice(self._nodes)
+        self._timeline.trace(name, node.name)
+        if getattr(self, BLOWS[name])(node) is not False:
+            self._timeline.reached[name] += 1
+
+    def _kill_daemon(self, _):
+        self._head.crash()
+
+    def _pause_daemon(self, _):
+        self._head.pause(self._rng.uniform(0.5, 6))
+
+    def _kill_agent(self, node):
+        node.crash()
+
+    def _pause_agent(self, node):
+        node.pause(self._rng.uniform(0.5, 6))
+
+    def _kill_gateway(self, _):
+        self._gateway.crash()
+
+    def _reset(self, node):
+        node.uplink.sever(1)
+
+    def _drain(self, node):
+        self._users.administer(calls.Maintain("drain", (node.name,)))
+
+    def _jump(self, node):
+        machine = self._rng.choice((self._head, node))
+        machine.skew_s += self._rng.choice((-1, 1)) * self._rng.choice((5, 3600, 400 * 86_400))
+
+    def _partition(self, node):
+        rng = self._rng
+        machine = rng.choice((node, node, self._gateway))
+        cuts, seconds = machine.cable.cuts, rng.uniform(0.5, 7)
+
+        def change(directions, by):
+            for direction in directions:
+                cuts[direction] += by
+
+        directions = rng.choice((["up"], ["down"], ["up", "down"]))
+        change(directions, 1)
+        self._timeline.after(seconds, change, directions, -1)
+        if rng.random() < 0.5:
+            machine.uplink.sever(seconds)
+
+    def _kill_supervisor(self, node):
+        supervisors = [each for node in self._nodes for each in node.supervisors.values()]
+        return bool(supervisors) and self._rng.choice(supervisors).kill()
+
+    def _reboot(self, node):
+        down_s = self._rng.uniform(0.1, LONGEST_DELAY_S)
+        node.reboot(down_s)
+        if self._rng.random() < 0.3:
+            self._timeline.within(down_s, self._remove, node)
+
+    def _remove(self, node):
+        """The administrator has seen that it is off."""
+        self._timeline.note("node written off", node.name)
+        for attempt in node.disk:
+            node.truth.mishap(attempt)
+        self._users.administer(calls.Maintain("remove", (node.name,)))
+
+    def _spoil_gpu(self, node):
+        if not node.hardware.gpus:
+            return False
+        uuid = self._rng.choice(node.hardware.gpus).uuid
+        node.truth.blemished.add(node)
+        if self._rng.random() < 0.5:
+            node.gpu_faults[uuid] = "it has fallen off the bus"
+        else:
+            node.strangers_mib[uuid] = 15_000
+        return True

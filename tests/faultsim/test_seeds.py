@@ -1,0 +1,73 @@
+"""The first few hundred seeds. `make test-faults` runs 10,000."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from faultsim.faults import BLOWS, ODDS
+from faultsim.head import AFTER_COMMIT, BEFORE_COMMIT, WHILE_SENDING
+from faultsim.world import simulation
+
+STATES = (
+    "adoption",
+    "cancel done",
+    "filler evicted",
+    "filler gets cores of its own",
+    "freeze",
+    "job ends lost",
+    "job ends out_of_memory",
+    "job ends timeout",
+    "preemption",
+    "requeue done",
+    "start of a GPU filler",
+    "start of a dependent job",
+    "start of a multi-node job",
+    "start of an array's task",
+    "stranger refused",
+    "submit retried though stored",
+    "sweep kills remains",
+    "thaw",
+)
+
+
+def test_the_guarantees_hold_under_every_kind_of_fault():
+    reached = Counter()
+    with simulation() as run:
+        for seed in range(300):
+            world = run(seed)
+            assert not world.violation, world.report()
+            reached += world.timeline.reached
+    assert [what for what in (*ODDS, *BLOWS, *STATES) if not reached[what]] == []
+
+
+@pytest.mark.parametrize("fault", [BEFORE_COMMIT, AFTER_COMMIT, WHILE_SENDING])
+def test_the_daemon_is_killed_at_each_commit_of_a_run_in_turn(fault):
+    with simulation() as run:
+        commits, seed = min((run(seed).head.commits, seed) for seed in range(4))
+        assert commits > 5
+        for commit in range(1, commits + 1):
+            world = run(seed, {commit: fault})
+            assert not world.violation, world.report()
+            assert world.timeline.reached[fault]
+
+
+def test_a_seed_gives_the_same_run_whatever_the_hash_seed():
+    def digest(hash_seed):
+        variables = {"PYTHONPATH": str(Path(__file__).parents[1]), "PYTHONHASHSEED": hash_seed}
+        command = [sys.executable, "-m", "faultsim", "--seeds", "15"]
+        output = subprocess.check_output(command, env=os.environ | variables, text=True)
+        *same, _cpu_time = output.splitlines()
+        assert same[-1].startswith("digest of every message")
+        return same
+
+    assert digest("1") == digest("2")
+
+
+def test_a_run_does_not_depend_on_those_before_it():
+    with simulation() as run:
+        first, other, again = (run(seed).timeline.digest for seed in (5, 6, 5))
+    assert first == again != other

@@ -1,0 +1,131 @@
+"""One run: a small cluster, a storm of work and faults, and then calm until all has drained."""
+
+import os
+import tempfile
+import traceback
+from contextlib import contextmanager
+from pathlib import Path
+
+from cosched.config.settings import DaemonSettings
+from cosched.core.spec import JobId
+from cosched.net import calls
+from faultsim.edges import simulated_edges
+from faultsim.faults import Faults
+from faultsim.head import Gateway, Head
+from faultsim.node import Node
+from faultsim.timeline import Timeline, Violation
+from faultsim.truth import Truth, require
+from faultsim.users import ADMIN, FIRST_JOBS, Users
+
+_STORM_S = 7
+_MOST_CALM_S = 200
+_SETTINGS = DaemonSettings(
+    admins=(ADMIN.name,),
+    gateway_admins=(ADMIN.name,),
+    # Short, so that a few seconds hold what takes a real cluster hours.
+    grace=1,
+    node_timeout=4,
+    max_frozen=3,
+    idle_window=1,
+    gpu_idle_window=1,
+    interference_guard=False,
+)
+
+
+class World:
+    def __init__(self, seed, database):
+        self.seed, self.violation = seed, None
+        timeline = self.timeline = Timeline(seed)
+        truth = self._truth = Truth(timeline)
+        self.head = Head(timeline, truth, _SETTINGS, database)
+        self._gateway = Gateway(timeline, self.head)
+        gpus = timeline.rng.choice(((2, 0), (1, 1), (2, 1), (1, 0), (2, 1, 0)))
+        self._nodes = [Node(timeline, truth, self.head, f"n{i}", n) for i, n in enumerate(gpus)]
+        truth.nodes = {node.name: node for node in self._nodes}
+        self._users = Users(timeline, truth, self.head, self._gateway)
+
+    def run(self):
+        try:
+            self._storm()
+            self._calm()
+        except Violation as violation:
+            self.violation = violation
+        except Exception:
+            self.violation = Violation("bug", traceback.format_exc())
+        finally:
+            self.head.end()
+
+    def report(self, steps=40):
+        history = self.timeline.steps
+        lines = [
+            f"{at:8.3f}  {what} {' '.join(map(str, about))}"[:400]
+            for at, what, about in history[max(0, len(history) - steps) :]
+        ]
+        if self.violation is None:
+            return "\n".join([*lines, f"seed {self.seed} passed"])
+        replay = f'make test-faults ARGS="--seed {self.seed}"'
+        if self.head.planned:
+            replay = f"this test, which plans {self.head.planned}"
+        return "\n".join([*lines, f"seed {self.seed}: {self.violation}", f"replay: {replay}"])
+
+    def _storm(self):
+        timeline, users, rng = self.timeline, self._users, self.timeline.rng
+        for process in (self.head, self._gateway, *self._nodes):
+            process.start()
+            timeline.run_for(0.02)
+        self._faults = Faults(timeline, self.head, self._gateway, self._nodes, users)
+        self._faults.unleash(_STORM_S)
+        for _ in range(FIRST_JOBS):
+            timeline.within(0.2, users.submit)
+        for _ in range(rng.randint(3, 6)):
+            timeline.after(0.2 + 4 * rng.random(), users.submit)
+        for _ in range(rng.choice((0, 3, 8))):
+            timeline.within(_STORM_S, users.meddle)
+        timeline.within(_STORM_S, users.look)
+        timeline.run_for(_STORM_S + rng.choice((0, 2)))
+
+    def _calm(self):
+        self._faults.cease()
+        self.timeline.trace("faults cease")
+        for second in range(_MOST_CALM_S):
+            if self.head.store:
+                waiting = self.head.store.numbers_after(0, calls.PAGE, ended_too=False)
+                if not waiting and not any(n.disk or n.supervisors for n in self._nodes):
+                    break
+                if second % 3 == 0:
+                    self._let_go(waiting)
+            self.timeline.run_for(1)
+        else:
+            left = {node.name: list(map(str, node.disk)) for node in self._nodes}
+            raise Violation("progress", f"jobs {waiting} never end, or {left} are never removed")
+        require(not any(node.processes for node in self._nodes), 5, "processes are left")
+        self._truth.check_nothing_is_lost(self.head.store)
+
+    def _let_go(self, numbers):
+        """Only what is held or drained, since these calls also wake a queue that overslept."""
+        for record in self.head.store.nodes():
+            if record.drain_reason:
+                self._users.administer(calls.Maintain("resume", (record.name,)))
+        for job in self._truth.jobs.values():
+            if job.number in numbers and (job.spec.hold or any(v == "hold" for v, _ in job.asked)):
+                stored = self.head.store.job(job.number)
+                if stored.held or stored.record.held_by:
+                    self._users.administer(calls.Control("release", (JobId(job.number),)))
+
+
+@contextmanager
+def simulation():
+    """Yields a function that runs a seed, with faults planned by commit number, to its `World`."""
+    in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with tempfile.TemporaryDirectory(dir=in_memory) as folder, simulated_edges() as follow:
+
+        def run(seed, planned=()):
+            for file in Path(folder).iterdir():
+                file.unlink()
+            world = World(seed, Path(folder, "state.db"))
+            world.head.planned = dict(planned)
+            follow(world.timeline)
+            world.run()
+            return world
+
+        yield run
