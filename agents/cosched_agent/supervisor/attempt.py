@@ -57,10 +57,10 @@ class Attempt:
 
     def run(self, messages: list[dict[str, Any]]) -> None:
         claim = self._plan["claim"]
-        self._write(CLAIM, json.dumps(claim), 0o600)
-        self._control.announce(**self._plan["brief"])
         cpu_s, fault = 0.0, ""
         try:
+            self._claim()
+            self._control.announce(**self._plan["brief"])
             self._owner = Owner.verified(claim["uid"], self._plan["user"])
         except LaunchError as error:
             self._verdict = error.cause, str(error)
@@ -86,6 +86,15 @@ class Attempt:
         )
         cleanup.record_exit(self._control, self._folder, record)
 
+    def _claim(self) -> None:
+        """A full spool is the node's fault. Someone else's claim ends this supervisor."""
+        try:
+            self._write(CLAIM, json.dumps(self._plan["claim"]), 0o600)
+        except FileExistsError:
+            raise
+        except OSError as error:
+            raise LaunchError("node_fault", f"cannot write to the spool: {error}") from None
+
     def _run_prolog(self, messages: list[dict[str, Any]]) -> None:
         """What the agent says meanwhile is added to `messages`."""
         if prolog := self._plan["prolog"]:
@@ -104,10 +113,7 @@ class Attempt:
             if plan["script"] is not None:
                 self._owner.give(self._write(SCRIPT, plan["script"], 0o500))
             self._owner.give(self._write(PROGRESS, "", 0o600))
-            os.mkdir(plan["claim"]["tmpdir"], 0o700)
-            for path, target in plan["links"].items():
-                os.symlink(target, path)
-            self._owner.give(plan["claim"]["tmpdir"])
+            self._owner.make_folder(plan["claim"]["tmpdir"], plan["links"])
             self._partition.create(plan["limits"])
             if plan["head"]:
                 command = main_command(plan, self._owner, self._folder)

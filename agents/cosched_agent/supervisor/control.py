@@ -33,14 +33,18 @@ class Control:
     def wait(self, timeout_s: float) -> list[dict[str, Any]]:
         """Returns early for a message or a signal."""
         channel = self._channel
-        streams = [] if channel.ended else [channel.stream]
-        sources: list[socket.socket | int] = [self._listener, self._wakeup, *streams]
-        ready, _, _ = select.select(sources, streams if channel.unsent else [], [], timeout_s)
+        # Not select(): a job with many steps takes descriptors past what that can name.
+        poller = select.poll()
+        poller.register(self._listener, select.POLLIN)
+        poller.register(self._wakeup, select.POLLIN)
+        if not channel.ended:
+            poller.register(channel.stream, select.POLLIN | select.POLLOUT * bool(channel.unsent))
+        ready = {fd for fd, events in poller.poll(timeout_s * 1000) if events != select.POLLOUT}
         with suppress(BlockingIOError):
             os.read(self._wakeup, 4096)
         channel.flush()
-        messages = channel.receive() if channel.stream in ready else []
-        if self._listener in ready:
+        messages = channel.receive() if channel.stream.fileno() in ready else []
+        if self._listener.fileno() in ready:
             channel.stream.close()
             self._channel = Channel(self._listener.accept()[0])
             self._channel.send(self._state)

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from cosched_agent.supervisor.partition import write
+
 
 class LaunchError(Exception):
     """`cause` says whose fault it is: "user_fault" or "node_fault"."""
@@ -71,16 +73,35 @@ class Owner(NamedTuple):
                 signal.set_wakeup_fd(-1)
                 os.closerange(3, os.sysconf("SC_OPEN_MAX"))
                 discard_output()
+                drop_oom_shield()
                 self.become()
                 chore()
             finally:
                 os._exit(0)
         deadline, pause_s = time.monotonic() + timeout_s, 0.0005
-        while not os.waitpid(child, os.WNOHANG)[0]:
-            if time.monotonic() > deadline:
-                os.kill(child, signal.SIGKILL)
+        while time.monotonic() <= deadline:
+            changed, status = os.waitpid(child, os.WNOHANG | os.WUNTRACED)
+            if changed and os.WIFSTOPPED(status):
+                break
+            if changed:
                 return
             time.sleep(pause_s := min(0.1, 2 * pause_s))
+        os.kill(child, signal.SIGKILL)
+
+    def make_folder(self, path: str, links: dict[str, str]) -> None:
+        """By descriptor, since others may be able to rename things in the folder above."""
+        os.mkdir(path, 0o700)
+        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            giving = os.geteuid() != self.uid
+            if giving and (os.fstat(folder).st_uid != os.geteuid() or os.listdir(folder)):
+                raise OSError(f"{path} was replaced while it was being made")
+            for link, target in links.items():
+                os.symlink(target, os.path.basename(link), dir_fd=folder)
+            if giving:
+                os.fchown(folder, self.uid, self.gid)
+        finally:
+            os.close(folder)
 
     def remove_tree(self, path: str) -> None:
         """Raises if any of it is left."""
@@ -94,6 +115,12 @@ class Owner(NamedTuple):
             self.run(lambda: _empty(path), timeout_s=600)
             with suppress(FileNotFoundError):
                 os.rmdir(path)
+
+
+def drop_oom_shield() -> None:
+    """The agent's unit shields it from the OOM killer. Nothing of a user's may inherit that."""
+    with suppress(OSError):
+        write("/proc/self/oom_score_adj", 0)
 
 
 def discard_output() -> None:

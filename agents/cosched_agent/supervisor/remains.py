@@ -1,6 +1,6 @@
 """Finds a job's processes when there is neither a cgroup nor a supervisor above them.
 
-They are its main process, whatever carries its marker, and the descendants and sessions of those.
+They are its main process, its owner's that carry its marker, and their descendants and sessions.
 Each is remembered with its start time, so it stays known once its relatives have been killed, and
 a pid that was reused is not mistaken for it.
 """
@@ -43,7 +43,8 @@ class Remains:
 
     def pids(self) -> set[int]:
         table = processes.table()
-        marked = processes.carrying(self._marker)
+        carriers = processes.carrying(self._marker)
+        marked = {pid for pid in carriers if processes.real_uid(pid) == self._uid}
         for pid in marked:
             if now := processes.status(pid):
                 self._known.add((pid, now.started))

@@ -8,8 +8,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, NoReturn
 
-from cosched_agent.supervisor.owner import LaunchError, Owner, discard_output, open_log
-from cosched_agent.supervisor.partition import Partition, write
+from cosched_agent.supervisor.owner import (
+    LaunchError,
+    Owner,
+    discard_output,
+    drop_oom_shield,
+    open_log,
+)
+from cosched_agent.supervisor.partition import Partition
 from cosched_agent.supervisor.plan import SCRIPT, THREADS, Plan, as_bytes
 from cosched_agent.supervisor.remains import record_leader
 
@@ -142,9 +148,7 @@ def _leave_supervisor(report: int) -> None:
         with suppress(OSError):
             signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    # The agent's unit shields it from the OOM killer; a job must not inherit that.
-    with suppress(OSError):
-        write("/proc/self/oom_score_adj", 0)
+    drop_oom_shield()
 
 
 def _open_logs(plan: Plan, *, truncate: bool) -> None:

@@ -5,6 +5,9 @@ from collections.abc import Callable, Mapping
 from cosched_agent.supervisor.owner import LaunchError
 from cosched_agent.supervisor.spawn import Child
 
+# An ended step is asked about for moments only, and this memory is outside the job's limit.
+_REMEMBERED = 100_000
+
 
 class Steps:
     def __init__(self, send: Callable[[Mapping[str, object]], None]) -> None:
@@ -33,5 +36,10 @@ class Steps:
         self._report(key, code, child.failure())
 
     def _report(self, key: str, code: int, failure: LaunchError | None) -> None:
+        del self._codes[key]
         self._codes[key] = code
+        if len(self._codes) > _REMEMBERED:
+            oldest = list(self._codes.items())[: _REMEMBERED // 2]
+            for ended in (each for each, its_code in oldest if its_code is not None):
+                del self._codes[ended]
         self._send({"step": key, "exit_code": code, "error": failure and str(failure)})

@@ -1,0 +1,67 @@
+"""What a job's owner, or a stranger, can do to the supervisor's own work."""
+
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from cosched_agent.supervisor.channel import Channel
+from cosched_agent.supervisor.owner import Owner
+from cosched_agent.supervisor.plan import MARKER
+from cosched_agent.supervisor.remains import Remains
+
+_CROWDED = """
+import os, resource, socket, sys
+from cosched_agent.supervisor.control import Control
+resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
+control = Control(socket.socket(fileno=int(sys.argv[1])))
+steps = [os.dup(0) for _ in range(1100)]
+while not (messages := control.wait(60)):
+    pass
+print(messages)
+"""
+
+
+@pytest.mark.skipif(resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 2048, reason="needs 2048 files")
+def test_a_supervisor_with_a_thousand_steps_hears_the_next_agent(open_folder):
+    address = str(open_folder / "control")
+    with socket.create_server(address, family=socket.AF_UNIX) as listener:
+        with socket.socket(socket.AF_UNIX) as first:
+            first.connect(address)
+        with socket.socket(socket.AF_UNIX) as second:
+            second.connect(address)
+            Channel(second).send({"stop": "cancelled"})
+            command = [sys.executable, "-c", _CROWDED, str(listener.fileno())]
+            heard = subprocess.check_output(
+                command, stdin=subprocess.DEVNULL, pass_fds=[listener.fileno()], text=True
+            )
+    assert heard == "[{'stop': 'cancelled'}]\n"
+
+
+def test_an_owner_cannot_hold_up_the_cleanup_by_stopping_it(tmp_path):
+    def chore():
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    Owner.of(os.getuid()).run(chore, timeout_s=1e6)
+    _, status = os.waitpid(int((tmp_path / "pid").read_text()), 0)
+    assert os.waitstatus_to_exitcode(status) == -signal.SIGKILL
+
+
+def test_a_tmpdir_that_is_swapped_for_a_link_is_not_followed(tmp_path, monkeypatch):
+    (tmp_path / "precious").mkdir()
+    monkeypatch.setattr(os, "mkdir", lambda path, _: os.symlink(tmp_path / "precious", path))
+    with pytest.raises(NotADirectoryError):
+        Owner.of(os.getuid()).make_folder(f"{tmp_path}/tmp", {f"{tmp_path}/tmp/link": "/"})
+    assert not os.listdir(tmp_path / "precious")
+
+
+def test_another_users_process_does_not_become_the_jobs_by_carrying_its_marker(tmp_path):
+    partition = f"test-{os.getpid()}"
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={MARKER: partition}) as process:
+        for uid, found in ((os.getuid() + 1, set()), (os.getuid(), {process.pid})):
+            assert Remains({"partition": partition, "uid": uid}, tmp_path).pids() == found
