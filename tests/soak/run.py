@@ -8,6 +8,7 @@ import argparse
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -33,11 +34,12 @@ _STALLED_S = 300
 class Faults:
     """Each is due once so many jobs have started, so all of them come under load."""
 
-    def __init__(self, site, seed, jobs, kills, partitions):
+    def __init__(self, site, seed, jobs, kills, partitions, pause_s):
         self.counts = Counter()
         self._site = site
         self._rng = random.Random(seed)
         due = [(self._kill, int(0.8 * jobs))] * kills + [(self._cut, int(0.9 * jobs))] * partitions
+        due += [(lambda: self._pause(pause_s), int(0.8 * jobs))] * bool(pause_s)
         self._due = sorted(((self._rng.randrange(n), act) for act, n in due), key=lambda d: -d[0])
         self._repairs = {}
 
@@ -65,6 +67,19 @@ class Faults:
         self.counts["kills of the daemon" if name == "head" else "kills of agents"] += 1
         self._repairs[self._site.spawn, name] = time.monotonic() + down_s
 
+    def _pause(self, seconds):
+        """No kill may cut it short, so the other faults wait."""
+        if "head" not in self._site.services:
+            del self._repairs[self._site.spawn, "head"]
+            self._site.restart("head")
+        daemon = self._site.services["head"]
+        daemon.send_signal(signal.SIGSTOP)
+        try:
+            time.sleep(seconds)
+        finally:
+            daemon.send_signal(signal.SIGCONT)
+        self.counts[f"pauses of the daemon for {seconds} s"] += 1
+
     def _cut(self):
         network = self._site.network
         name = self._rng.choice(list(network.hosts))
@@ -74,17 +89,15 @@ class Faults:
         self._repairs[network.heal, name] = time.monotonic() + lasts_s
 
 
-def soak(site, seed, jobs, kills, partitions, tell=lambda _: None):
+def soak(site, seed, jobs, kills, partitions, pause_s, tell=lambda _: None):
     """Returns what happened, as counts, and what went wrong."""
     orders = workload.orders(seed, jobs)
     owners = {order: USERS[position % len(USERS)] for position, order in enumerate(orders)}
     diary = site.work / workload.DIARY
     diary.touch()
     diary.chmod(0o666)
-    (site.work / "locks").mkdir()
-    (site.work / "locks").chmod(0o777)
     before = _settled(site)
-    faults = Faults(site, seed, jobs, kills, partitions)
+    faults = Faults(site, seed, jobs, kills, partitions, pause_s)
     with ExitStack() as stack:
         stack.callback(faults.repair_all)
         submitters = [_submitter(stack, site, user, seed, jobs) for user in USERS]
@@ -155,11 +168,12 @@ def _is_idle(site):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in (("seed", 1), ("jobs", 10_000), ("kills", 120), ("partitions", 12)):
+    defaults = {"seed": 1, "jobs": 10_000, "kills": 120, "partitions": 12, "pause-s": 60}
+    for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
     arguments = parser.parse_args()
-    if arguments.jobs < 10 or min(arguments.kills, arguments.partitions) < 0:
-        parser.error("it takes 10 jobs or more, and no count can be negative")
+    if arguments.jobs < 10 or min(vars(arguments).values()) < 0:
+        parser.error("it takes 10 jobs or more, and no number can be negative")
     if problem := obstacle():
         sys.exit(f"the soak {problem}")
     os.umask(0o022)

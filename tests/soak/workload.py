@@ -93,7 +93,7 @@ def _order(name, kind, rng, most_tasks):
             return order(f"sleep {rng.uniform(0, 0.5):.2f}", gpus=1, cores=rng.randint(1, 4))
         case "filler":
             # An earlier attempt that still lived would hold the lock.
-            return order(f"exec 9>> locks/{name}; flock -n 9 || note overlap; sleep 0.3")
+            return order(f"exec 9>> {name}.lock; flock -n 9 || note overlap; sleep 0.3")
         case "wide":
             remote = f"echo step {name}/ \\$COSCHED_ATTEMPT \\$(hostname) >> {DIARY}"
             launch = f'$HYDRA_LAUNCHER_EXEC $host "{remote}" || note broken'

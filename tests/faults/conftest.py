@@ -1,0 +1,24 @@
+from pathlib import Path
+
+import pytest
+
+from cosched.files import write_atomically
+
+
+class Clocks:
+    """Python's clocks in the processes that get `environment`."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        hook = Path(__file__).with_name("skewed")
+        self.environment = {"PYTHONPATH": str(hook), "CLOCK_OFFSETS": str(folder)}
+        self.offset(time=0, monotonic=0)
+
+    def offset(self, **seconds):
+        for name, value in seconds.items():
+            write_atomically(self._folder / name, str(value))
+
+
+@pytest.fixture
+def clocks(tmp_path):
+    return Clocks(tmp_path)
