@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from vm import disks
 
 _TOOLS = ("qemu-system-x86_64", "mmdebstrap", "mke2fs", "cc")
-_LIMIT_S = 3600
+_LIMIT_S = 3 * 3600
 _MACHINE = """
     -accel tcg,thread=multi -cpu Nehalem -m 2G -smp 8,sockets=2,cores=2,threads=2
     -object memory-backend-ram,id=m0,size=1G -numa node,nodeid=0,cpus=0-3,memdev=m0

@@ -1,6 +1,7 @@
 """The services under systemd: their sandboxes, restarts and failures."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from jobs import Job
@@ -103,6 +104,40 @@ def check_jobs_survive_a_reload_of_systemd() -> None:
     _survives(_reload)
 
 
+def check_jobs_survive_a_daemon_reload_with_a_restart_of_both_services() -> None:
+    _survives(lambda: run("systemctl daemon-reload; systemctl restart coschedd cosched-agent"))
+
+
+@contextmanager
+def _with_line(unit: str, line: str) -> Iterator[None]:
+    config = Path(f"/etc/cosched/{_CONFIGS[unit]}.toml")
+    good = config.read_text()
+    config.write_text(f"{line}\n{good}")
+    try:
+        yield
+    finally:
+        config.write_text(good)
+        run(f"systemctl reload {unit}")
+
+
+def check_systemctl_reload_applies_settings_and_keeps_the_old_over_a_bad_file() -> None:
+    units = ("coschedd", "cosched-agent")
+    pids, job = [show(unit, "MainPID") for unit in units], Job()
+    with _with_line("coschedd", 'admins = ["bob"]'):
+        run("cosched node resume n1", "bob", status=1)
+        run("systemctl reload coschedd")
+        until(lambda: "administrator" not in run("cosched node resume n1", "bob", status=None))
+    with _with_line("cosched-agent", 'prolog = "/usr/bin/hostname"'):
+        run("systemctl reload cosched-agent")
+        until(lambda: "changed: prolog" in journal("cosched-agent"))
+    for unit in units:
+        with _with_line(unit, "graze = 1"):
+            run(f"systemctl reload {unit}", status=1)
+            until(lambda u=unit: "unknown key" in journal(u))
+    expect([show(unit, "MainPID") for unit in units], pids)
+    expect(job.finish(), "completed")
+
+
 def check_stopping_the_jobs_unit_loses_the_jobs_and_a_start_mends_the_node() -> None:
     jobs = [Job() for _ in range(6)]
     run("systemctl stop cosched-jobs")
@@ -123,7 +158,7 @@ def check_a_bad_configuration_fails_its_unit_once_and_says_where() -> None:
         try:
             run(f"systemctl restart {unit}", status=1)
             expect((show(unit, "SubState"), show(unit, "ExecMainStatus")), ("failed", "2"))
-            until(lambda u=unit, c=config: f"{c}, line 1: unknown key" in journal(u))
+            until(lambda u=unit, c=config: f"{c}, line 1: unknown key 'sockett'" in journal(u))
         finally:
             config.write_text(good)
             run(f"systemctl restart {unit}")
