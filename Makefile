@@ -2,7 +2,7 @@
 BIN := .venv/bin
 
 .PHONY: demo test test-gpu test-vm test-clients lint bench-stranding bench-founding bench-guard clean
-.PHONY: test-faults test-soak
+.PHONY: test-faults test-soak fuzz bench-failover
 
 demo: .venv/.demo
 	$(BIN)/cosched demo
@@ -24,6 +24,12 @@ test-faults: .venv/.test
 # This one needs root, for its network namespaces.
 test-soak: .venv/.test
 	$(BIN)/python tests/soak/run.py $(ARGS)
+
+fuzz: .venv/.test
+	$(BIN)/python tests/operations/fuzz.py $(ARGS)
+
+bench-failover: .venv/.test
+	$(BIN)/python tests/failover/measure.py $(ARGS)
 
 # Unmodified workflow tools, through the shims.
 test-clients: .venv-clients/.clients
