@@ -99,7 +99,9 @@ class Agent:
             if welcome.cluster_id != self._spool.identity.cluster_id:
                 return
         self._welcomed, self._refusal, self._protocol = True, "", welcome.protocol
-        self._runner.steward.rules = welcome.rules
+        rules = welcome.rules
+        sound = rules is not None and 0 <= (rules.interference_margin or 0) < 1
+        self._runner.steward.rules = rules if sound else None
 
     def _say_hello(self) -> None:
         self._welcomed = False

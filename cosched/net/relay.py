@@ -10,7 +10,7 @@ from cosched.core.errors import UnreachableError
 from cosched.core.job import User
 from cosched.net import link
 from cosched.net.calls import PATIENCE_S, Reload, Reply
-from cosched.net.local import LocalServer
+from cosched.net.local import Connection, LocalServer
 from cosched.net.tickets import Tickets
 from cosched.net.uplink import Uplink
 
@@ -22,6 +22,8 @@ class Relay:
     def __init__(self, path: Path, uplink: Uplink) -> None:
         self.on_reload: Callable[[User], Reply] | None = None
         self._uplink = uplink
+        # Calls that wait for a standby to take over. They count against their users meanwhile.
+        self._unsent: list[tuple[Connection, bytes]] = []
         self._server = LocalServer(path)
         silence = Reply.failure(UnreachableError("the daemon stopped answering"))
         self._tickets = Tickets(PATIENCE_S + 5, silence)
@@ -48,13 +50,20 @@ class Relay:
         for connection, call in self._server.receive():
             if self.on_reload and call == _RELOAD_AGENT:
                 connection.reply(self.on_reload(connection.user))
-                continue
+            else:
+                self._unsent.append((connection, call))
+        if uplink.connected or not uplink.awaits_standby:
+            self._pass_on()
+        return changed and uplink.connected, others
+
+    def _pass_on(self) -> None:
+        uplink, calls, self._unsent = self._uplink, self._unsent, []
+        for connection, call in calls:
             ticket = self._tickets.issue(connection)
             if not (uplink.connected and uplink.send(link.Relay(ticket, connection.user, call))):
                 problem = uplink.problem or "it is not keeping up"
                 error = UnreachableError(f"cannot reach the daemon: {problem}")
                 self._tickets.answer(ticket, Reply.failure(error))
-        return changed and uplink.connected, others
 
     def tick(self) -> None:
         self._tickets.expire()

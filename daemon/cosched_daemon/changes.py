@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from cosched.config.settings import DaemonSettings
 from cosched.core import singleton
 from cosched.core.alter import alter
+from cosched.core.alteration import Alteration
 from cosched.core.cluster import Cluster
 from cosched.core.control import control, signal
 from cosched.core.effects import Signal
@@ -26,8 +27,14 @@ from cosched_daemon.quota import Quota
 from cosched_daemon.store import NewJob, Store
 from cosched_daemon.task_numbers import Numbers
 
+_MOST_RANKS_A_CORE = 1024
 
-def _check_size(description: object) -> None:
+
+def _check_size(description: JobSpec | Alteration) -> None:
+    groups = description.request.groups if description.request else ()
+    # An agent writes a line of the host file for each rank.
+    if any(group.ranks > _MOST_RANKS_A_CORE * group.cores for group in groups):
+        raise BadInputError(f"a job may have {_MOST_RANKS_A_CORE} ranks for each core at most")
     if len(msgspec.msgpack.encode(description)) > calls.MAX_SPEC_BYTES:
         most = calls.MAX_SPEC_BYTES >> 20
         raise BadInputError(f"a job's options, such as its lists of hosts, may take {most} MiB")

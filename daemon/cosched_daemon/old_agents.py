@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from cosched.core import lifecycle
 from cosched.core.cluster import Cluster
-from cosched.core.errors import BadInputError, CoschedError
+from cosched.core.errors import BadInputError, CoschedError, DeniedError
 from cosched.core.job import Caller, State
 from cosched.core.pool import natural_order
 from cosched.core.request import MAX_EXCLUDED
 from cosched.core.spec import JobSpec
 from cosched.core.submit import vet
 from cosched.net import link
+from cosched.net.calls import RunStep
 from cosched.net.first_protocol import beyond_agent
 from cosched.payload import Payload
 
@@ -45,6 +46,12 @@ def kept_off(
             f"{cause}, and the job fits nowhere else until that is upgraded"
         ) from None
     return spec
+
+
+def check_step(node: str, step: RunStep) -> None:
+    """Such an agent runs what `mpirun` asks for, but has no server for `cosched run`."""
+    if step.command.endswith(b" --serve-step"):
+        raise DeniedError(f"the agent on {node} is too old for `cosched run` and `srun`")
 
 
 def vetted(cluster: Cluster, node: str, order: link.Order, now: float) -> link.Order | None:

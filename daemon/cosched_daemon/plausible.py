@@ -12,6 +12,7 @@ from cosched.net import link
 
 # Far above any count, size or time, and far below what overflows when summed.
 _LARGEST = 10**15
+_LONGEST_TEXT = 1 << 16
 _MOST_DEVICES = 1024
 _LONGEST_LABEL = 255
 
@@ -20,9 +21,16 @@ def objection(message: link.Hello | link.Report | link.News | link.Answer) -> st
     if isinstance(message, link.Answer):
         return None
     report = message.report if isinstance(message, link.Hello) else message
-    if not _in_range(msgspec.to_builtins((report.inventory, getattr(report, "slack", None)))):
-        return "it reports a number that is out of range"
+    if not _in_range(msgspec.to_builtins((report.inventory, getattr(report, "gpu_faults", None)))):
+        return "it reports a number or a text that is far too large"
     return next(_faults(message), None) if isinstance(message, link.Hello) else None
+
+
+def measured(report: link.Report) -> link.Report:
+    """A driver may give nonsense too, and that only makes the node's measurements unknown."""
+    if _in_range(msgspec.to_builtins((report.usage, report.job_usage, report.slack))):
+        return report
+    return link.Report(report.inventory, gpu_faults=report.gpu_faults)
 
 
 def _faults(hello: link.Hello) -> Iterator[str]:
@@ -56,4 +64,6 @@ def _in_range(value: object) -> bool:
         return all(map(_in_range, value.values()))
     if isinstance(value, list | tuple):
         return all(map(_in_range, value))
+    if isinstance(value, str):
+        return len(value) <= _LONGEST_TEXT
     return not isinstance(value, int | float) or abs(value) <= _LARGEST

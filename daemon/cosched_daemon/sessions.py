@@ -158,6 +158,8 @@ class Sessions:
         if name not in self.by_node:
             raise UnreachableError(f"{name} is unreachable")
         session = self.by_node[name]
+        if session.protocol < 2:
+            old_agents.check_step(name, step)
         ticket = self._steps.issue(asker)
         self._router.send(session.sender.route, link.StepOrder(session.hello.session, ticket, step))
 
@@ -211,6 +213,7 @@ class Sessions:
 
     def _take_report(self, session: Session, report: link.Report, now: float) -> None:
         session.silent_ticks = 0
+        report = plausible.measured(report)
         session.usage, session.job_usage = report.usage, dict(report.job_usage)
         node = self._cluster.nodes[session.hello.name]
         reconcile.node_reported(self._cluster, node, report.inventory, report.gpu_faults, now)
