@@ -34,6 +34,8 @@ class Sender(NamedTuple):
     route: bytes
     # The connection's descriptor, which is all that ZeroMQ says about one that closes.
     descriptor: int
+    # Higher for a connection that was admitted later.
+    serial: int = 0
 
 
 class Router:
@@ -43,6 +45,7 @@ class Router:
         self._muffler = Muffler("warnings")
         self._refusals = audit.Refusals()
         self._peers = self._read_peers()
+        self._admitted = 0
         self._context = zmq.Context()
         # Before the bind: CURVE without a ZAP handler admits anyone who knows the public key.
         self._zap = self._context.socket(zmq.REP)
@@ -80,14 +83,15 @@ class Router:
         with suppress(zmq.Again):
             for _ in range(_BATCH):
                 route, body, *_ = self._socket.recv_multipart(zmq.DONTWAIT, copy=False)
-                key = bytes.fromhex(str(body["User-Id"]))
+                key_hex, serial = str(body["User-Id"]).split()
+                key = bytes.fromhex(key_hex)
                 peer = self._peers.get(key)
                 if peer is None:
                     self._refusals.record("connect", link.REVOKED, key=key.hex())
                     self.send(route.bytes, link.Refused(link.REVOKED))
                     continue
                 try:
-                    sender = Sender(peer, key, route.bytes, int(body.get(zmq.SRCFD)))
+                    sender = Sender(peer, key, route.bytes, int(body.get(zmq.SRCFD)), int(serial))
                     messages.append((sender, decode(_UPWARD, body.bytes)))
                 except BadInputError as error:
                     self.complain(f"from {peer.name}: {error}", peer.name)
@@ -152,7 +156,8 @@ class Router:
                 key = credentials[0] if mechanism == b"CURVE" else b""
                 self.reload_peers()
                 if key in self._peers:
-                    verdict = [b"200", b"OK", key.hex().encode()]
+                    self._admitted += 1
+                    verdict = [b"200", b"OK", f"{key.hex()} {self._admitted}".encode()]
                 else:
                     verdict = [b"400", b"unknown key", b""]
                     why = f"refused the unknown key {key.hex()}"

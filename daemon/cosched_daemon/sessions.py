@@ -29,6 +29,9 @@ from cosched_daemon.store import Store
 
 log = logging.getLogger(__name__)
 
+# Longer than ZeroMQ's heartbeat takes to close a dead agent's connection.
+_ECHO_S = 60
+
 
 @dataclass(slots=True)
 class Session:
@@ -63,6 +66,8 @@ class Sessions:
         self.settings = settings
         self._refusals = audit.Refusals()
         self._unwelcomed: list[Session] = []
+        # Each node's latest, kept for `_ECHO_S` after it has ended.
+        self._latest: dict[str, Session] = {}
         self._steps = Tickets(PATIENCE_S, Reply.of(StepState()))
 
     def rebind(self, cluster: Cluster) -> None:
@@ -110,6 +115,10 @@ class Sessions:
 
     def tick(self) -> None:
         self._steps.expire()
+        for name in self._latest.keys() - self.by_node.keys():
+            self._latest[name].silent_ticks += 1
+            if self._latest[name].silent_ticks * TICK_S > self.settings.node_timeout + _ECHO_S:
+                del self._latest[name]
         self._refusals.tick()
         self._drop(lambda s: not self._router.admits(s.sender), link.REVOKED)
         for name, session in self.by_node.items():
@@ -168,6 +177,8 @@ class Sessions:
             self._refuse(sender, objection)
             return
         name = hello.name
+        if name in self._latest and sender.serial < self._latest[name].sender.serial:
+            return  # A predecessor's last words. What it gave as ended may since have started.
         report = first_protocol.report_of(hello)
         if hello.cluster_id not in (None, self._store.cluster_id):
             report = link.Report(Inventory(), gpu_faults=report.gpu_faults)
@@ -178,7 +189,7 @@ class Sessions:
         if name not in self.by_node:
             about = f"version {hello.version}, protocol {session.protocol}"
             log.info("node %s is connected (%s)", name, about)
-        self.by_node[name] = session
+        self.by_node[name] = self._latest[name] = session
         (self.old_nodes.add if session.protocol < 2 else self.old_nodes.discard)(name)
         self._unwelcomed.append(session)
         self._steps.expire(everything=True)
