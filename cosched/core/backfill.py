@@ -7,7 +7,7 @@ or if it fits in what the reservation leaves over.
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 
 from cosched.core.cluster import Cluster
@@ -58,18 +58,29 @@ def narrowed_by(view: View, reservations: Sequence[Reservation]) -> View:
 
 
 def reserve(
-    cluster: Cluster, views: Views, shape: Shape, now: float, head: Head | None = None
+    cluster: Cluster,
+    views: Views,
+    shape: Shape,
+    now: float,
+    head: Head | None = None,
+    leaving: Sequence[Tenant] = (),
 ) -> Reservation | None:
     """None if the job does not fit the nodes that are up, even when they are empty.
 
     It takes cores that are kept for GPUs if it has no other way to start at all. A head also does
     to keep its promised time, or the room that it has preempted for: the reserve moves between
     nodes, and may have moved onto the job's.
+
+    The tenants in `leaving` count as gone now.
     """
 
     def planned(honour_reserve: bool) -> Reservation | None:
         view = future_view(views, shape, honour_reserve)
-        if found := plan(cluster, view, shape, by_walltime(cluster), now):
+        departures = by_walltime(cluster)
+        if leaving:
+            later = ((at, [t for t in batch if t not in leaving]) for at, batch in departures)
+            departures = chain([(now, leaving)], later)
+        if found := plan(cluster, view, shape, departures, now):
             found.takes_reserve = not honour_reserve
         return found
 

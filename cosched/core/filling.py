@@ -105,7 +105,7 @@ def share_for(
 
 
 def _start_one(cluster: Cluster, work: Pass, node: Node, now: float) -> bool:
-    """As in backfill, a job that outlasts a reservation leaves room for its shape's shorter ones."""
+    """As in backfill, a job that outlasts a reservation leaves room for shorter ones like it."""
     queue, room = cluster.queue, len(seats.cores(node))
     if any(head and head.preempted for head in queue.heads) and _is_being_cleared(node):
         return False

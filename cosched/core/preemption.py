@@ -6,17 +6,19 @@ from cosched.core.cluster import Cluster
 from cosched.core.job import State
 from cosched.core.node import Tenant
 from cosched.core.queue import Head
-from cosched.core.views import Views
+from cosched.core.room import Room
+from cosched.core.views import View, Views
 
 
 def preempt(
-    cluster: Cluster, views: Views, head: Head, outlasted: list[Reservation], now: float
+    cluster: Cluster, views: Views, head: Head, respected: Reservation | None, now: float
 ) -> None:
     """For a job of higher priority, or a GPU job that wants lent cores or memory back.
 
     Fillers make way for any job.
 
-    The head's reservation then keeps the room for it while the victims end.
+    The head's reservation then keeps the room for it while the victims end. `respected` is that
+    of the other queue's head, if this one must work around it.
     """
     job = head.job
 
@@ -32,23 +34,45 @@ def preempt(
     if not victims:
         return
     ending = [tenant for *_, tenant in cluster.endings if tenant.task.verdict is not None]
-    view = narrowed_by(backfill.future_view(views, head.shape, not head.preempted), outlasted)
 
-    def fits_without(gone: list[Tenant]) -> Reservation | None:
+    def fits_without(
+        gone: list[Tenant], around: Reservation | None = respected
+    ) -> Reservation | None:
         departures = [(now, ending), *((now, [tenant]) for tenant in gone)]
-        return backfill.plan(cluster, view, head.shape, departures, now)
+        return backfill.plan(cluster, _view(views, head, around, now), head.shape, departures, now)
 
     found = fits_without(victims)
     needed = [tenant for tenant in found.in_the_way if tenant.task.verdict is None] if found else []
     for tenant in reversed(needed[:-1]):
         if fits_without(fewer := [other for other in needed if other is not tenant]):
             needed = fewer
+    rival = cluster.queue.heads[not head.shape.goes_first]
+    if needed and respected and rival and rival.since <= head.since:
+        # Their going may bring the rival's reservation forward, onto the very room that they leave.
+        sooner = backfill.reserve(cluster, views, rival.shape, now, rival, leaving=needed)
+        if not fits_without(needed, sooner):
+            return
     for tenant in needed:
         if tenant.share.filling:
             lending.requeue(cluster, tenant, f"job {job.number} needed its place", now)
         lifecycle.stop(cluster, tenant.task, State.PENDING, f"preempted for job {job.number}", now)
         head.binds = True
         head.preempted |= {tenant.task.id}
+
+
+def _view(views: Views, head: Head, around: Reservation | None, now: float) -> View:
+    """What `starting.find_room` will allow it, which freezes nobody on a reservation's nodes."""
+    shape, polite = head.shape, not head.preempted
+    view = backfill.future_view(views, shape, polite)
+    if around is None:
+        return view
+    plain = views.of(shape, reserve=polite) if shape.goes_first else view
+
+    def undisturbing(room: Room) -> Room:
+        return plain(room) if room.node in around.spare else view(room)
+
+    in_time = around.allows(head.job.spec.walltime_s, now)
+    return narrowed_by(undisturbing, [] if in_time else [around])
 
 
 def _expendability(tenant: Tenant) -> tuple[bool, int, float]:

@@ -136,8 +136,8 @@ class _Pass:
         if reservation.takes_reserve and self._try(head.job, head.shape, head, reserve=False):
             return True
         if self._cluster.preemptible:
-            outlasted = self._outlasted(head.job, self._to_respect(head.shape.goes_first, head))
-            preempt(self._cluster, self.views, head, outlasted, self._now)
+            respected = next(iter(self._to_respect(head.shape.goes_first, head)), None)
+            preempt(self._cluster, self.views, head, respected, self._now)
             self.forget_plans()
         return False
 

@@ -210,3 +210,25 @@ def test_unlike_groups_that_were_accepted_start_on_an_idle_cluster(model, gpu_no
     model.connect("m", hardware(cores=4, gpus=2))
     groups = (Group(cores=6, memory_mib=1), Group(cores=3, gpus=1, memory_mib=1))
     assert model.state(model.submit(Request(groups=groups))) == "running"
+
+
+def test_nobody_is_preempted_for_room_that_the_other_queues_head_would_take(model):
+    model.connect("n", hardware(cores=4, gpus=1))
+    victim = model.submit(request(gpus=1), preemptible=True)
+    senior = model.submit(request(gpus=1), walltime_s=1000)
+    urgent = model.submit(request(cores=4), ADMIN, priority=10, walltime_s=1000)
+    assert model.task(victim).verdict is None
+    model.finish(victim)
+    model.finish(senior)
+    assert model.state(urgent) == "running"
+
+
+def test_nobody_is_preempted_for_a_job_that_may_not_freeze_the_rest_of_its_cores(model):
+    model.connect("n", hardware(cores=4, gpus=2))
+    model.submit(request(cores=2), walltime_s=1000)
+    model.submit(request(gpus=1), walltime_s=1000)
+    victim = model.submit(preemptible=True, no_freeze=True, walltime_s=1000)
+    model.obey()
+    model.submit(request(cores=4), no_freeze=True, walltime_s=1000)
+    model.submit(request(gpus=1, cores=3), walltime_s=100)
+    assert model.task(victim).verdict is None
