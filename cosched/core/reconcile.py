@@ -71,7 +71,7 @@ def node_reported(
     if (strays, gpu_faults) != (node.strays, node.gpu_faults):
         node.strays, node.gpu_faults = strays, dict(gpu_faults)
         cluster.refresh(node)
-    for attempt in strays:
+    for attempt in sorted(strays, key=str):
         cluster.effects.orders.append(Stop(name, attempt, "the daemon has written this job off"))
     node_updated(cluster, node, inventory, now)
     for attempt, tenant in node.tenants.items():

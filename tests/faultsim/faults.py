@@ -2,9 +2,8 @@
 
 from cosched.net import calls
 from faultsim.head import COMMIT_FAULTS
-from faultsim.network import LONGEST_DELAY_S
 
-# The highest chance of each, whenever the moment for it comes.
+# The highest chance of each in a light run, whenever the moment for it comes.
 ODDS = {
     "message dropped": 0.2,
     "message repeated": 0.2,
@@ -22,6 +21,8 @@ ODDS = {
     "job cannot be prepared": 0.2,
     "fork fails": 0.2,
     "spool full": 0.2,
+    "claim cannot be written": 0.15,
+    "exit cannot be written": 0.3,
 }
 # These come at a time of their own. Each names a method, which returns False if it found no target.
 BLOWS = {
@@ -46,12 +47,15 @@ class Faults:
         self._head, self._gateway, self._nodes, self._users = head, gateway, nodes, users
 
     def unleash(self, seconds):
+        """Many kinds lightly, or a few heavily, which is what makes them coincide."""
         rng, timeline = self._rng, self._timeline
-        share = rng.choice((0.1, 0.25, 0.5))
-        timeline.odds = {f: most * rng.random() for f, most in ODDS.items() if rng.random() < share}
-        for name in BLOWS:
-            for _ in range(rng.randint(1, 2) if rng.random() < share else 0):
-                timeline.within(seconds, self._strike, name)
+        share, weight = rng.choice(((0.1, 1), (0.25, 1), (0.5, 1), (0.15, 3)))
+        for kind in [kind for kind in (*ODDS, *BLOWS) if rng.random() < share]:
+            if kind in ODDS:
+                timeline.odds[kind] = ODDS[kind] * (rng.random() + (weight - 1) / 2)
+            else:
+                for _ in range(weight * rng.randint(1, 2)):
+                    timeline.within(seconds, self._strike, kind)
 
     def cease(self):
         """Partitions and pauses that have begun run their course."""
@@ -111,7 +115,7 @@ class Faults:
         return bool(supervisors) and self._rng.choice(supervisors).kill()
 
     def _reboot(self, node):
-        down_s = self._rng.uniform(0.1, LONGEST_DELAY_S)
+        down_s = self._rng.choice((0.5, 4)) * self._rng.uniform(0.1, 1)
         node.reboot(down_s)
         if self._rng.random() < 0.3:
             self._timeline.within(down_s, self._remove, node)

@@ -14,7 +14,7 @@ from cosched_daemon.router import Sender
 _encode = msgspec.msgpack.Encoder().encode
 _UPWARD = msgspec.msgpack.Decoder(link.Upward)
 _DOWNWARD = msgspec.msgpack.Decoder(link.Downward)
-LONGEST_DELAY_S = 4
+_LONGEST_DELAY_S = 4
 
 
 class Cable:
@@ -36,13 +36,13 @@ class Cable:
             at = max(self._latest[direction], timeline.now + 0.002 * timeline.rng.random())
             self._latest[direction] = at + 1e-6
             if timeline.strikes("message delayed", name, message):
-                timeline.within(LONGEST_DELAY_S, arrive, data, *arguments)
+                timeline.within(_LONGEST_DELAY_S, arrive, data, *arguments)
             elif timeline.strikes("message reordered", name, message):
                 timeline.within(0.05, arrive, data, *arguments)
             else:
                 timeline.after(at - timeline.now, arrive, data, *arguments)
             if timeline.strikes("message repeated", name, message):
-                timeline.within(LONGEST_DELAY_S, arrive, data, *arguments)
+                timeline.within(_LONGEST_DELAY_S, arrive, data, *arguments)
 
 
 class Uplink:
@@ -50,7 +50,7 @@ class Uplink:
 
     def __init__(self, cable, wake):
         self.cable, self._wake = cable, wake
-        self.connected, self.problem = False, "no answer"
+        self.connected, self.awaits_standby, self.problem = False, False, "no answer"
         self._router = self._sender = None
         self._inbox, self._changed, self._closed = [], False, False
 
@@ -101,26 +101,26 @@ class Router:
     def __init__(self, timeline, wake, before_send):
         self._timeline, self._wake, self._before_send = timeline, wake, before_send
         self._open = {}
-        self._routes = count()
+        self._serials = count()
         self._inbox, self._hung_up, self._closed = [], set(), False
 
     def accept(self, uplink):
         taken = {sender.descriptor for sender, _ in self._open.values()}
         descriptor = next(number for number in count() if number not in taken)
-        peer, route = uplink.cable.peer, b"%d" % next(self._routes)
-        sender = Sender(peer, peer.name.encode(), route, descriptor)
-        self._open[route] = sender, uplink
+        peer, serial = uplink.cable.peer, next(self._serials)
+        sender = Sender(peer, peer.name.encode(), b"%d" % serial, descriptor, serial)
+        self._open[sender.route] = sender, uplink
         return sender
 
     def arrive(self, data, sender):
         if not self._closed:
             self._inbox.append((sender, message := _UPWARD.decode(data)))
-            self._timeline.trace("from", sender.peer.name, int(sender.route), message)
+            self._timeline.trace("from", sender.peer.name, sender.serial, message)
             self._wake()
 
     def hang_up(self, sender):
         if self._open.pop(sender.route, None):
-            self._timeline.trace("closed", sender.peer.name, int(sender.route))
+            self._timeline.trace("closed", sender.peer.name, sender.serial)
             self._hung_up.add(sender.descriptor)
             self._wake()
 
@@ -145,7 +145,7 @@ class Router:
     def reload_peers(self):
         pass
 
-    def complain(self, problem):
+    def complain(self, problem, *_):
         self._timeline.trace("the daemon complains", problem)
 
     def close(self):

@@ -91,6 +91,10 @@ class Supervisor:
     def _claim(self, plan):
         if CLAIM in self._files:
             self.vanish()
+        elif self._timeline.strikes("claim cannot be written", self._attempt):
+            self._node.truth.mishap(self._attempt)
+            self._verdict = "node_fault", "cannot write to the spool"
+            self._gone()
         else:
             self._files[CLAIM] = plan["claim"]
             self._announce(**plan["brief"])
@@ -190,9 +194,16 @@ class Supervisor:
         self._soon(self._record, record | {"ended_at": self._node.wall_time()})
 
     def _record(self, record):
-        self._files[EXIT] = record
-        self._announce(exit=record)
-        self.vanish()
+        """On a full disk it keeps the record itself, for as long as the folder is there."""
+        if self._node.disk.get(self._attempt) is not self._files:
+            self.vanish()
+        elif self._timeline.strikes("exit cannot be written", self._attempt):
+            self._announce(exit=record)
+            self._later(1, self._record, record)
+        else:
+            self._files[EXIT] = record
+            self._announce(exit=record)
+            self.vanish()
 
 
 class Supervisors:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -53,6 +54,28 @@ def test_the_daemon_is_killed_at_each_commit_of_a_run_in_turn(fault):
             world = run(seed, {commit: fault})
             assert not world.violation, world.report()
             assert world.timeline.reached[fault]
+
+
+def test_a_late_hello_from_before_a_reboot_ends_no_job():
+    def script(world):
+        timeline, node = world.timeline, world.nodes[0]
+        held_back = []
+        with patch.object(node.cable, "carry", lambda *carried: held_back.append(carried)):
+            node.service._say_hello()
+        node.reboot(0.1)
+        timeline.run_for(10)
+        while not node.processes:
+            world.users.submit()
+            timeline.run_for(0.1)
+        node.crash(1)
+        timeline.run_for(0.02)
+        assert node.processes
+        node.cable.carry(*held_back[0])
+
+    with simulation() as run:
+        world = run(0, script=script)
+    assert not world.violation, world.report()
+    assert not world.timeline.reached["job ends lost"]
 
 
 def test_a_seed_gives_the_same_run_whatever_the_hash_seed():

@@ -34,19 +34,23 @@ _SETTINGS = DaemonSettings(
 
 class World:
     def __init__(self, seed, database):
-        self.seed, self.violation = seed, None
+        self.seed, self.violation, self.staged = seed, None, None
         timeline = self.timeline = Timeline(seed)
         truth = self._truth = Truth(timeline)
         self.head = Head(timeline, truth, _SETTINGS, database)
         self._gateway = Gateway(timeline, self.head)
         gpus = timeline.rng.choice(((2, 0), (1, 1), (2, 1), (1, 0), (2, 1, 0)))
-        self._nodes = [Node(timeline, truth, self.head, f"n{i}", n) for i, n in enumerate(gpus)]
-        truth.nodes = {node.name: node for node in self._nodes}
-        self._users = Users(timeline, truth, self.head, self._gateway)
+        self.nodes = [Node(timeline, truth, self.head, f"n{i}", n) for i, n in enumerate(gpus)]
+        truth.nodes = {node.name: node for node in self.nodes}
+        self.users = Users(timeline, truth, self.head, self._gateway)
+        self._faults = Faults(timeline, self.head, self._gateway, self.nodes, self.users)
 
-    def run(self):
+    def run(self, script):
         try:
-            self._storm()
+            for process in (self.head, self._gateway, *self.nodes):
+                process.start()
+                self.timeline.run_for(0.02)
+            (script or World._storm)(self)
             self._calm()
         except Violation as violation:
             self.violation = violation
@@ -64,16 +68,12 @@ class World:
         if self.violation is None:
             return "\n".join([*lines, f"seed {self.seed} passed"])
         replay = f'make test-faults ARGS="--seed {self.seed}"'
-        if self.head.planned:
-            replay = f"this test, which plans {self.head.planned}"
+        if self.staged:
+            replay = f"this test, which stages {self.staged}"
         return "\n".join([*lines, f"seed {self.seed}: {self.violation}", f"replay: {replay}"])
 
     def _storm(self):
-        timeline, users, rng = self.timeline, self._users, self.timeline.rng
-        for process in (self.head, self._gateway, *self._nodes):
-            process.start()
-            timeline.run_for(0.02)
-        self._faults = Faults(timeline, self.head, self._gateway, self._nodes, users)
+        timeline, users, rng = self.timeline, self.users, self.timeline.rng
         self._faults.unleash(_STORM_S)
         for _ in range(FIRST_JOBS):
             timeline.within(0.2, users.submit)
@@ -90,42 +90,45 @@ class World:
         for second in range(_MOST_CALM_S):
             if self.head.store:
                 waiting = self.head.store.numbers_after(0, calls.PAGE, ended_too=False)
-                if not waiting and not any(n.disk or n.supervisors for n in self._nodes):
+                if not waiting and not any(n.disk or n.supervisors for n in self.nodes):
                     break
                 if second % 3 == 0:
                     self._let_go(waiting)
             self.timeline.run_for(1)
         else:
-            left = {node.name: list(map(str, node.disk)) for node in self._nodes}
+            left = {node.name: list(map(str, node.disk)) for node in self.nodes}
             raise Violation("progress", f"jobs {waiting} never end, or {left} are never removed")
-        require(not any(node.processes for node in self._nodes), 5, "processes are left")
+        require(not any(node.processes for node in self.nodes), 5, "processes are left")
         self._truth.check_nothing_is_lost(self.head.store)
 
     def _let_go(self, numbers):
         """Only what is held or drained, since these calls also wake a queue that overslept."""
         for record in self.head.store.nodes():
             if record.drain_reason:
-                self._users.administer(calls.Maintain("resume", (record.name,)))
+                self.users.administer(calls.Maintain("resume", (record.name,)))
         for job in self._truth.jobs.values():
             if job.number in numbers and (job.spec.hold or any(v == "hold" for v, _ in job.asked)):
                 stored = self.head.store.job(job.number)
                 if stored.held or stored.record.held_by:
-                    self._users.administer(calls.Control("release", (JobId(job.number),)))
+                    self.users.administer(calls.Control("release", (JobId(job.number),)))
 
 
 @contextmanager
 def simulation():
-    """Yields a function that runs a seed, with faults planned by commit number, to its `World`."""
+    """Yields a function that runs a seed to its `World`.
+
+    A test may add faults that are `planned` by commit number, or replace the storm by a `script`.
+    """
     in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     with tempfile.TemporaryDirectory(dir=in_memory) as folder, simulated_edges() as follow:
 
-        def run(seed, planned=()):
+        def run(seed, planned=(), script=None):
             for file in Path(folder).iterdir():
                 file.unlink()
             world = World(seed, Path(folder, "state.db"))
-            world.head.planned = dict(planned)
+            world.head.planned, world.staged = dict(planned), planned or script
             follow(world.timeline)
-            world.run()
+            world.run(script)
             return world
 
         yield run
