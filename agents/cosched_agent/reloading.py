@@ -11,6 +11,7 @@ from cosched.core.errors import CoschedError, DeniedError
 from cosched.core.job import User
 from cosched.net.calls import Reply
 from cosched.net.views import Reloaded
+from cosched.service import NOTICE
 from cosched_agent.planning import Planner
 
 log = logging.getLogger(__name__)
@@ -24,24 +25,25 @@ class AgentReloader:
 
     def on_signal(self) -> None:
         with suppress(CoschedError):
-            self._reload()
+            self._reload("via=signal")
 
     def on_call(self, user: User) -> Reply:
         if user.uid not in (0, os.geteuid()):
             return Reply.failure(DeniedError("only root can reload an agent"))
         try:
-            return Reply.of(self._reload())
+            return Reply.of(self._reload(f"uid={user.uid} via=local"))
         except CoschedError as error:
             return Reply.failure(error)
 
-    def _reload(self) -> Reloaded:
+    def _reload(self, who: str) -> Reloaded:
         try:
             self._settings, outcome = reread(self._config, self._settings)
         except CoschedError as error:
             log.error("not reloaded, so the settings are as before: %s", error)
             raise
         self._planner.reconfigure(self._settings)
-        log.info("reloaded; changed: %s", ", ".join(outcome.applied) or "nothing")
+        changed = ",".join(outcome.applied) or '""'
+        log.log(NOTICE, "audit action=reload result=ok %s changed=%s", who, changed)
         if outcome.need_restart:
             log.warning("only a restart changes %s", ", ".join(outcome.need_restart))
         return outcome

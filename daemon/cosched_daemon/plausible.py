@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import msgspec
+from msgspec.structs import astuple, replace
 
 from cosched.config.settings import Name
 from cosched.core.errors import BadInputError
@@ -21,14 +22,18 @@ def objection(message: link.Hello | link.Report | link.News | link.Answer) -> st
     if isinstance(message, link.Answer):
         return None
     report = message.report if isinstance(message, link.Hello) else message
-    if not _in_range(msgspec.to_builtins((report.inventory, getattr(report, "gpu_faults", None)))):
+    faults = report.gpu_faults if isinstance(report, link.Report) else None
+    if not _in_range(msgspec.to_builtins((report.inventory.ended, faults))):
         return "it reports a number or a text that is far too large"
     return next(_faults(message), None) if isinstance(message, link.Hello) else None
 
 
 def measured(report: link.Report) -> link.Report:
     """A driver may give nonsense too, and that only makes the node's measurements unknown."""
-    if _in_range(msgspec.to_builtins((report.usage, report.job_usage, report.slack))):
+    # What grows with the number of jobs is summed or passed over: this runs for every heartbeat.
+    total = sum([abs(value) for _, job in report.job_usage for value in astuple(job) if value])
+    rest = report.usage, replace(report.slack, idle_cores=())
+    if total <= _LARGEST and _in_range(msgspec.to_builtins(rest)):
         return report
     return link.Report(report.inventory, gpu_faults=report.gpu_faults)
 
