@@ -25,7 +25,7 @@ def reload(argv: list[str]) -> None:
         "nothing. Keys that only a restart changes are named.",
         "sudo cosched reload\nsudo cosched reload agent\ncosched reload --check new.toml",
     )
-    parser.add_argument("service", nargs="?", choices=list(_KINDS), default="daemon")
+    parser.add_argument("service", nargs="?", choices=list(_KINDS), help="default: daemon")
     parser.add_argument(
         "--check",
         nargs="?",
@@ -36,12 +36,14 @@ def reload(argv: list[str]) -> None:
     )
     parser.add_argument("--dir", type=Path, help=f"the file's folder (default: {SYSTEM_FOLDER})")
     arguments = parser.parse_args(argv)
-    service = arguments.service
+    file: Path | None = None if arguments.check is True else arguments.check
+    service = arguments.service or (file.stem if file and file.stem in _KINDS else "daemon")
     config = (arguments.dir or SYSTEM_FOLDER) / f"{service}.toml"
     if arguments.check:
-        path = config if arguments.check is True else arguments.check
+        # In `--check agent`, the word is the service.
+        path = file if file and str(file) != service else config
         read_settings(path, _KINDS[service])
-        say(f"{path} is valid")
+        say(f"{path} is valid for the {service}")
         return
     if service == "gateway":
         raise BadInputError("each of a gateway's keys takes a restart, which disturbs no job")

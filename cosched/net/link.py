@@ -20,6 +20,7 @@ REVOKED = "its key has been revoked"
 # A launch carries a whole submit, and the job's placement too.
 MAX_FRAME_BYTES = 2 * MAX_MESSAGE_BYTES
 REPORT_INTERVAL_S = 2.0
+MOST_RANKS = 10**7
 
 
 class _Message(Struct, frozen=True, tag=True):
@@ -110,6 +111,12 @@ class LaunchOrder(_Message, frozen=True, kw_only=True):
     addresses: tuple[str, ...]
     grace_s: int
     yields: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.shares) != len(self.addresses):
+            raise ValueError("a launch needs an address for each share")
+        if sum(abs(share.ranks) for share in self.shares) > MOST_RANKS:
+            raise ValueError("a launch has more ranks than a host file can list")
 
 
 class AssignOrder(_Message, frozen=True):

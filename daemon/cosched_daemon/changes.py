@@ -18,6 +18,7 @@ from cosched.core.maintenance import maintain
 from cosched.core.spec import Dependency, JobId, JobSpec
 from cosched.core.submit import submit
 from cosched.net import calls
+from cosched.net.link import MOST_RANKS
 from cosched.net.views import Submitted
 from cosched_daemon import audit, old_agents
 from cosched_daemon.access import check_may_submit
@@ -35,6 +36,8 @@ def _check_size(description: JobSpec | Alteration) -> None:
     # An agent writes a line of the host file for each rank.
     if any(group.ranks > _MOST_RANKS_A_CORE * group.cores for group in groups):
         raise BadInputError(f"a job may have {_MOST_RANKS_A_CORE} ranks for each core at most")
+    if sum(group.count * group.ranks for group in groups) > MOST_RANKS:
+        raise BadInputError(f"a job may have {MOST_RANKS} ranks at most")
     if len(msgspec.msgpack.encode(description)) > calls.MAX_SPEC_BYTES:
         most = calls.MAX_SPEC_BYTES >> 20
         raise BadInputError(f"a job's options, such as its lists of hosts, may take {most} MiB")

@@ -194,6 +194,7 @@ def agent(maker, folder):
             fields = dict(usual)
             if kind is link.LaunchOrder and not maker.one_in(4):
                 fields["payload"] = msgspec.Raw(_payload(maker))
+            if kind is link.LaunchOrder and not maker.one_in(3):
                 fields["shares"] = [
                     Share(node="n1", ranks=1, threads_per_rank=1, cores=(0,), memory_mib=1)
                 ]

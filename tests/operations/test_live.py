@@ -101,6 +101,7 @@ def test_daemon_and_agent_reload_by_command_and_by_signal(site, head):
     prolog.write_text(f"#!/bin/sh\necho ran > {site.work}/prolog\n")
     prolog.chmod(0o755)
     agent.write_text(f'prolog = "{prolog}"\n{agent.read_text()}')
+    assert "valid for the agent" in on(site, "n1", "reload --check agent")
     assert "changed: prolog" in on(site, "n1", "reload agent")
     agent.write_text(f"mistake\n{agent.read_text()}")
     site.services["n1"].send_signal(signal.SIGHUP)
