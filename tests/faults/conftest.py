@@ -1,8 +1,32 @@
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from cosched.files import write_atomically
+from support.cluster import Personal
+from support.direct import Direct
+from support.site import Site
+
+
+class DirectPersonal(Direct, Personal):
+    socket = "home/run/daemon.sock"
+
+
+class DirectSite(Direct, Site):
+    pass
+
+
+@pytest.fixture
+def personal(open_folder):
+    with closing(DirectPersonal(open_folder)) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def site(open_folder):
+    with closing(DirectSite(open_folder)) as cluster:
+        yield cluster
 
 
 class Clocks:

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cosched.client import Client
 from cosched.core.spec import JobId, JobSpec
 from cosched.net import calls
 from cosched.net.views import Submitted
@@ -16,7 +15,7 @@ from support.cluster import alive, eventually, until
 
 
 def test_a_daemon_killed_again_and_again_amid_submits_keeps_each_acknowledged_job_once(site):
-    client = Client(site.init("allow_root_jobs = true").root / "head/daemon.sock")
+    client = site.init("allow_root_jobs = true").client
     acknowledged, enough = {}, threading.Event()
 
     def submit(thread):
@@ -60,7 +59,7 @@ def test_a_restart_leaves_running_frozen_and_held_jobs_and_a_drained_node_as_the
 ):
     gpu_job, borrower, _ = frozen
     held = personal.submit("true", "--hold")
-    client = Client(personal.home / "run/daemon.sock")
+    client = personal.client
 
     def state():
         jobs = [(j.id, j.state, j.attempts, j.allocation, j.started_at) for j in client.jobs()]
@@ -88,7 +87,7 @@ def test_a_frozen_job_that_is_cancelled_ends_and_frees_no_core_of_the_gpu_job(pe
 
 
 def test_cancels_that_race_with_launches_and_exits_start_nothing_twice_and_free_all(personal):
-    client = Client(personal.up("nodes=1,cores=4").home / "run/daemon.sock")
+    client = personal.up("nodes=1,cores=4").client
     spec = JobSpec(name="racer", workdir=bytes(personal.work))
     payload = Payload(argv=(b"sh", b"-c", b"echo $COSCHED_JOB_ID >> starts"))
     starts, rng, ids = personal.work / "starts", random.Random(1), []

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 
 import psutil
 
-from cosched.client import Client
 from cosched.core.spec import JobId, JobSpec
 from cosched.net import calls
 from cosched.net.framing import frame
@@ -26,10 +25,7 @@ def connected(stack, client):
 def test_a_mass_cancel_beside_a_stalled_client_is_linear_and_starves_no_node(personal, capsys):
     limits = 'node_timeout = "4s"\nmax_requests_per_second = 1000000'
     personal.up("nodes=1,cores=1").configure("daemon", limits)
-    client, daemon = (
-        Client(personal.home / "run/daemon.sock"),
-        psutil.Process(personal.pid("daemon")),
-    )
+    client, daemon = personal.client, psutil.Process(personal.pid("daemon"))
     blocker, _ = personal.running(until("go"))
     ids = [JobId(int(blocker) + 1 + serial) for serial in range(JOBS)]
     spec, payload = JobSpec(name="x" * 255), Payload(argv=(b"true",))

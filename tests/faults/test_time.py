@@ -32,7 +32,7 @@ def test_a_clock_that_jumps_loses_no_node_and_moves_no_walltime(personal, clocks
     queued = personal.submit("true")
     clocks.offset(time=jump_s)
     assert personal.ended(overrunning)["state"] == "timeout"
-    personal.run("wait", queued)
+    assert personal.ended(queued)["state"] == "completed"
     assert alive(pid)
     assert personal.job(patient)["elapsed_s"] >= 0
     personal.open("go")

@@ -11,9 +11,9 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from cosched.client import Client
 from hosts.network import Network
 from support.cluster import BIN, Commands
+from support.direct import Direct
 from support.site import Site
 
 NODES = ("n1", "n2", "n3")
@@ -21,12 +21,11 @@ NODES = ("n1", "n2", "n3")
 USERS = ("nobody", "daemon", "bin")
 
 
-class Testbed(Site):
+class Testbed(Direct, Site):
     def __init__(self, root, network):
         super().__init__(root)
         self.network = network
         self.prefix = network.hosts["head"].prefix
-        self.client = Client(root / "head/daemon.sock")
 
     def at(self, host):
         commands = Commands(self.root)
