@@ -50,7 +50,7 @@ def reload(argv: list[str]) -> None:
     # The daemon can also be reached as any command reaches it.
     named = service == "agent" or arguments.dir
     client = Client(_socket_of(config, service) if named else None)
-    outcome = client.call(Reload(service), Reloaded)
+    outcome = client.call(Reload("agent" if service == "agent" else "daemon"), Reloaded)
     say(f"the {service} has reloaded; changed: {', '.join(outcome.applied) or 'nothing'}")
     if outcome.need_restart:
         say(f"only a restart changes {', '.join(outcome.need_restart)}")
