@@ -2,6 +2,7 @@
 BIN := .venv/bin
 
 .PHONY: demo test test-gpu test-vm test-clients lint bench-stranding bench-founding bench-guard clean
+.PHONY: test-faults test-soak fuzz bench-failover
 
 demo: .venv/.demo
 	$(BIN)/cosched demo
@@ -15,6 +16,20 @@ test-gpu: .venv/.test
 # This one needs root, QEMU and mmdebstrap.
 test-vm: .venv/.test
 	$(BIN)/python tests/vm/run.py $(ARGS)
+
+# The seeded simulation of faults, with more seeds than `make test` has time for.
+test-faults: .venv/.test
+	PYTHONPATH=tests $(BIN)/python -m faultsim $(ARGS)
+
+# This one needs root, for its network namespaces.
+test-soak: .venv/.test
+	$(BIN)/python tests/soak/run.py $(ARGS)
+
+fuzz: .venv/.test
+	$(BIN)/python tests/operations/fuzz.py $(ARGS)
+
+bench-failover: .venv/.test
+	$(BIN)/python tests/failover/measure.py $(ARGS)
 
 # Unmodified workflow tools, through the shims.
 test-clients: .venv-clients/.clients

@@ -70,6 +70,7 @@ _PARSERS: dict[type, tuple[Callable[[str], Any], str]] = {
     settings.Duration: (_duration, "30s"),
     settings.Name: (settings.Name.parse, "n1"),
     settings.Address: (settings.Address.parse, f"head:{settings.PORT}"),
+    settings.DatabaseUrl: (settings.DatabaseUrl.parse, "postgresql://cosched@db/cosched"),
     settings.PublicKey: (_public_key, "3f9a..."),
     settings.CpuList: (parse_cpu_list, "0-3,8"),
     Path: (_path, "/var/lib/cosched"),
@@ -77,7 +78,7 @@ _PARSERS: dict[type, tuple[Callable[[str], Any], str]] = {
 
 
 def read_settings(path: Path, kind: type[S]) -> S:
-    text = _read_text(path)
+    text = read_text(path)
     table = _parse(path, text)
 
     def refuse(place: Place, problem: str) -> BadInputError:
@@ -103,10 +104,10 @@ def read_settings(path: Path, kind: type[S]) -> S:
 
 
 def read_table(path: Path) -> dict[str, Any]:
-    return _parse(path, _read_text(path))
+    return _parse(path, read_text(path))
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
     except FileNotFoundError:

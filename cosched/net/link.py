@@ -11,13 +11,16 @@ from cosched.core.job import User
 from cosched.core.slack import Rules, Slack
 from cosched.core.spec import JobSpec, SignalTarget
 from cosched.net.calls import MAX_MESSAGE_BYTES, Reply, RunStep
+from cosched.net.calls import OLDEST_PROTOCOL as OLDEST_PROTOCOL
+from cosched.net.calls import PROTOCOL as PROTOCOL
 from cosched.net.views import Enforcement
 from cosched.usage import JobUsage, NodeUsage
 
-PROTOCOL = 1
+REVOKED = "its key has been revoked"
 # A launch carries a whole submit, and the job's placement too.
 MAX_FRAME_BYTES = 2 * MAX_MESSAGE_BYTES
 REPORT_INTERVAL_S = 2.0
+MOST_RANKS = 10**7
 
 
 class _Message(Struct, frozen=True, tag=True):
@@ -36,7 +39,12 @@ class Report(_Message, frozen=True):
 
 
 class Hello(_Message, frozen=True, kw_only=True):
+    """It must be readable in the oldest protocol, since the daemon's is not yet known."""
+
+    # The oldest that the agent speaks, and the newest.
     protocol: int
+    newest_protocol: int = 1
+    version: str = "0.1.0"
     name: str
     # New each time the agent starts. It ignores orders that were meant for its predecessor.
     session: str
@@ -49,6 +57,8 @@ class Hello(_Message, frozen=True, kw_only=True):
     address: str
     enforcement: Enforcement
     report: Report
+    # Endings that `report` gives as node faults, for protocol 1's sake.
+    evicted: tuple[AttemptId, ...] = ()
 
 
 class News(_Message, frozen=True):
@@ -78,6 +88,8 @@ class Welcome(_Message, frozen=True):
     epoch: int
     # None from a daemon that does not act on measurements.
     rules: Rules | None = None
+    # The newest that both speak.
+    protocol: int = 1
 
 
 class Identify(_Message, frozen=True):
@@ -99,6 +111,12 @@ class LaunchOrder(_Message, frozen=True, kw_only=True):
     addresses: tuple[str, ...]
     grace_s: int
     yields: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.shares) != len(self.addresses):
+            raise ValueError("a launch needs an address for each share")
+        if sum(abs(share.ranks) for share in self.shares) > MOST_RANKS:
+            raise ValueError("a launch has more ranks than a host file can list")
 
 
 class AssignOrder(_Message, frozen=True):
