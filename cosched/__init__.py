@@ -3,5 +3,5 @@
 The commands are the public interface. Every module of this package is internal.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["__version__"]

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
+import zmq
 
 from cosched import __version__
 from cosched.cli.arguments import Parser
@@ -20,7 +21,7 @@ from cosched.config.settings import SYSTEM_FOLDER, AgentSettings, DaemonSettings
 from cosched.core.errors import BadInputError, CoschedError
 from cosched.core.units import plural
 from cosched.finding import Finding
-from cosched.home import Home
+from cosched.home import Home, standby_sign
 from cosched.net.framing import is_served
 from cosched.net.keys import KeyPair, read_key, read_peers
 from cosched.net.uplink import Uplink
@@ -95,7 +96,9 @@ def _service(path: Path, sockets: list[Path]) -> Iterator[Finding]:
     """Adds to `sockets` any that serves commands here."""
     settings = read_settings(path, _KINDS.get(path.stem, AgentSettings))
     yield Finding("ok", "config", str(path))
-    if not isinstance(settings, AgentSettings):
+    if isinstance(settings, DaemonSettings) and standby_sign(settings.socket).exists():
+        yield Finding("ok", "daemon", "a standby")
+    elif not isinstance(settings, AgentSettings):
         sockets.append(settings.socket)
     elif not is_served(settings.socket):
         yield Finding("FAIL", "agent", f"not running: nothing serves {settings.socket}")
@@ -115,15 +118,18 @@ def _service(path: Path, sockets: list[Path]) -> Iterator[Finding]:
 
 def _handshake(settings: AgentSettings | GatewaySettings, key: KeyPair) -> Finding:
     logging.disable()  # The finding says the same.
-    uplink = Uplink(settings.daemon, settings.daemon_key, key)
+    uplink, poller = Uplink.of(settings, key), zmq.Poller()
+    uplink.register(poller)
     deadline = time.monotonic() + _HANDSHAKE_S
     while not uplink.connected and time.monotonic() < deadline:
-        uplink.monitor.poll(100)
+        poller.poll(100)
         uplink.changed()
+        if settings.next_daemon_key:
+            uplink.retry()
     uplink.close()
     if uplink.connected:
         return Finding(
-            "ok", "keys", f"the daemon at {settings.daemon} admits {settings.key_file.name}"
+            "ok", "keys", f"the daemon at {uplink.address} admits {settings.key_file.name}"
         )
     return Finding("FAIL", "keys", uplink.problem)
 
@@ -148,6 +154,8 @@ def _cluster(client: Client) -> Iterator[Finding]:
     yield Finding("ok", "daemon", f"version {pong.version} answers, and knows you as {who}")
     if pong.version != __version__:
         yield Finding("warn", "daemon", f"this command is version {__version__}")
+    if view.store_fault:
+        yield Finding("FAIL", "daemon", f"no job can start or end: {view.store_fault}")
     for state in sorted({node.state for node in view.nodes}):
         names = fold_names(node.name for node in view.nodes if node.state == state)
         yield Finding("ok" if state == "up" else "warn", "nodes", f"{state}: {names}")

@@ -64,7 +64,11 @@ def occupancy(view: ClusterView, width: int, *, every_node: bool = False) -> lis
             lines.append(shorten(f"  {_mix(groups[position][0])}: {names}", width))
     # One node's are never cut, since there would be no other way to see them.
     most = _MOST_NOTES if len(nodes) > 1 else nodes[0].gpus
-    notes = [*_faults(nodes), *_some(list(_idle_gpus(nodes)), "with idle GPUs", most)]
+    notes = [
+        *_daemon_notes(view),
+        *_faults(nodes),
+        *_some(list(_idle_gpus(nodes)), "with idle GPUs", most),
+    ]
     notes += _some(list(_outsiders(nodes)), "with GPUs used outside jobs", most)
     notes += _declining(nodes, view.fillers_pending)
     notes += _enforcement(nodes)
@@ -72,6 +76,13 @@ def occupancy(view: ClusterView, width: int, *, every_node: bool = False) -> lis
         notes.append("Nodes are grouped. --all shows each, and `cosched status NODE` its jobs.")
     wrapped = (textwrap.wrap(printable(note), width, subsequent_indent="  ") for note in notes)
     return [*lines, "", *_legend(nodes, width), *(line for note in wrapped for line in note)]
+
+
+def _daemon_notes(view: ClusterView) -> Iterator[str]:
+    if view.store_fault:
+        yield f"No job can start or end: {view.store_fault}."
+    if older := [n.name for n in view.nodes if n.protocol and n.protocol < view.protocol]:
+        yield f"These agents are older than the daemon, and lack some features: {fold_names(older)}."
 
 
 def _headline(view: ClusterView) -> str:

@@ -117,7 +117,6 @@ class Uplink:
         # Those that are connected, the newest last.
         self._open: list[_Line] = []
         self._hopeful_until = 0.0
-        self.socket, self.monitor = self._lines[0].socket, self._lines[0].monitor
 
     @classmethod
     def of(cls, settings: AgentSettings | GatewaySettings, key: KeyPair) -> "Uplink":

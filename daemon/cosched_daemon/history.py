@@ -23,7 +23,7 @@ class _Page(NamedTuple):
 class History:
     def __init__(self, store: Store) -> None:
         self._store = store
-        # Full pages, by the number that they follow. Jobs are never deleted, so pages never shift.
+        # Full pages, by the number that they follow. Pruning only thins one, so none shifts.
         self._pages: dict[int, _Page] = {}
         self._page_starts = {0}
 

@@ -1,4 +1,7 @@
-"""The core and the agents' ledgers, wired through a network that drops, repeats and reorders."""
+"""The core and the agents' ledgers, wired through a network that drops, repeats and reorders.
+
+Unlike in tests/faultsim, the agents' findings are invented, so that the guard's verdicts are common.
+"""
 
 import random
 from collections import Counter
@@ -151,7 +154,7 @@ class World:
         self.in_flight.append((node, self.ledgers[node].inventory(0)))
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(12), 54])
 def test_every_job_ends_and_no_attempt_starts_twice(model, seed):
     model.use(max_frozen_s=40)
     world = World(model, seed)

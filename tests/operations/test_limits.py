@@ -9,6 +9,7 @@ import msgspec
 import pytest
 
 from cosched import client
+from cosched.cli.occupancy import occupancy
 from cosched.core.attempt import Inventory
 from cosched.core.errors import BadInputError, CoschedError
 from cosched.net import calls, link, local
@@ -182,6 +183,7 @@ def test_a_failed_commit_shows_in_status_and_no_node_is_lost(bench, monkeypatch,
                 bench.server.tick()
             view = bench.status()
             assert (view.store_fault, view.nodes[0].state) == ("the disk is full", "up")
+            assert "No job can start or end: the disk is full." in occupancy(view, 80)
     assert not bench.sent(link.LaunchOrder)
     assert [record.levelname for record in caplog.records].count("ERROR") == 1
     assert "action=submit result=ok" not in caplog.text
