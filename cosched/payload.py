@@ -26,10 +26,12 @@ class Payload(Struct, frozen=True, kw_only=True, omit_defaults=True):
     umask: Annotated[int, Meta(ge=0, le=0o777)] = 0o022
     # Whose variables the job gets beside cosched's own.
     dialect: Dialect = "native"
-    # Runs a script that has no `#!` line, and is the login shell. By default, the owner's.
+    # Runs the script (see `cosched.shells`), and is the login shell. By default, the owner's.
     shell: bytes | None = None
     # Start through a login shell, which reads the profile files.
     login: bool = False
+    # It was sized with PBS Pro's `select`, so NCPUS describes a chunk and not a node.
+    in_chunks: bool = False
 
     def __post_init__(self) -> None:
         if self.script is None and not self.argv:

@@ -35,6 +35,7 @@ class _Launch(NamedTuple):
     folder: Path
     native: Mapping[str, str]
     slots: Sequence[tuple[str, int]]
+    renumbers_gpus: bool
 
     @property
     def gpus(self) -> list[str]:
@@ -48,11 +49,16 @@ def provide(
     folder: Path,
     native: Mapping[str, str],
     slots: Sequence[tuple[str, int]],
+    renumbers_gpus: bool,
 ) -> Provisions:
-    """`native` holds cosched's own variables for this node, and `slots` each host's ranks."""
+    """`native` holds cosched's own variables for this node, and `slots` each host's ranks.
+
+    With `renumbers_gpus`, device rules hide other jobs' GPUs, so a job counts its own from 0.
+    """
     if payload.dialect == "native":
         return Provisions({}, {}, {})
-    return _PROVIDERS[payload.dialect](_Launch(order, share, payload, folder, native, slots))
+    launch = _Launch(order, share, payload, folder, native, slots, renumbers_gpus)
+    return _PROVIDERS[payload.dialect](launch)
 
 
 def _pbs(launch: _Launch) -> Provisions:
@@ -72,10 +78,30 @@ def _pbs(launch: _Launch) -> Provisions:
         "PBS_NODEFILE": launch.native["COSCHED_NODEFILE"],
         "PBS_GPUFILE": str(launch.folder / _GPUFILE),
         "PBS_NUM_PPN": str(share.ranks),
-        "NCPUS": str(len(share.cores)),
+        "NCPUS": str(_ncpus(launch)),
     }
-    gpufile = "".join(f"{share.node}-gpu{gpu}\n" for gpu in launch.gpus)
-    return Provisions(job_variables, node_variables, {_GPUFILE: gpufile})
+    return Provisions(job_variables, node_variables, {_GPUFILE: _gpufile(launch)})
+
+
+def _ncpus(launch: _Launch) -> int:
+    """PBS Pro gives a chunk's ompthreads, or else its ncpus. The script is in the first chunk."""
+    order, node_cores = launch.order, len(launch.share.cores)
+    counts = [group.threads or group.cores for group in order.spec.request.groups]
+    is_known = launch.share is order.shares[0] or len(set(counts)) == 1
+    return min(counts[0], node_cores) if launch.payload.in_chunks and is_known else node_cores
+
+
+def _gpufile(launch: _Launch) -> str:
+    """Other nodes are taken to number a job's GPUs in the way that this one does."""
+    order, lines = launch.order, []
+    for position, share in enumerate(order.shares):
+        gpus: Sequence[object] = range(len(share.gpu_milli))
+        if share is launch.share:
+            gpus = launch.gpus
+        elif order.gpu_indices and not launch.renumbers_gpus:
+            gpus = order.gpu_indices[position]
+        lines += [f"{share.node}-gpu{gpu}\n" for gpu in gpus]
+    return "".join(lines)
 
 
 def _slurm(launch: _Launch) -> Provisions:

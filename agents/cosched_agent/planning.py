@@ -16,6 +16,7 @@ from cosched.core.units import MIB
 from cosched.log_paths import expand_path
 from cosched.net.link import LaunchOrder
 from cosched.payload import JOB_VARIABLES, Payload
+from cosched.shells import script_to_run
 from cosched_agent import dialects, mpi, mps, ports
 from cosched_agent.machine import Machine
 from cosched_agent.readings import Resident
@@ -85,7 +86,8 @@ class Planner:
         files = mpi.host_files(slots)
         files[_NODEFILE] = "".join(f"{host}\n" * ranks for host, ranks in slots)
         folder = self._spool.folder(order.attempt)
-        foreign = dialects.provide(order, share, payload, folder, node_variables, slots)
+        renumbers = "devices" in self._parents and not self.machine.hardware.emulated
+        foreign = dialects.provide(order, share, payload, folder, node_variables, slots, renumbers)
         files |= foreign.files
         claim = Claim(
             partition=partition, parents=self._parents, tmpdir=str(tmpdir), uid=order.owner.uid
@@ -109,6 +111,7 @@ class Planner:
         defaults = _defaults(order, node_variables, hosts[0], resident.port)
         files[_VARIABLES] = json.dumps({"job": defaults | facts, "node": node_variables})
         warning = spec.warning_signal
+        script = script_to_run(payload) if head else None
         return Plan(
             claim=claim,
             limits=Limits(
@@ -122,7 +125,7 @@ class Planner:
             brief=msgspec.to_builtins(resident),
             prolog=prolog,
             head=head,
-            script=as_text(payload.script) if head and payload.script is not None else None,
+            script=None if script is None else as_text(script),
             argv=[as_text(word) for word in payload.argv],
             shell=as_text(payload.shell) if payload.shell else None,
             login=payload.login,

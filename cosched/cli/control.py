@@ -74,7 +74,7 @@ def act(verb: Verb, ids: list[JobId], program: str = "cosched") -> int:
 
 
 def report(problems: list[str], program: str = "cosched") -> int:
-    for problem in problems:
+    for problem in dict.fromkeys(problems):
         say(problem, program)
     return 1 if problems else 0
 

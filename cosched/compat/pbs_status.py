@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
 from cosched.cli.arguments import Parser
 from cosched.cli.control import report
@@ -118,11 +119,15 @@ def _select(
     places = [name for name in names if not name.strip()[:1].isdigit()]
     jobs, problems = client.show_known([job_id(name) for name in names if name not in places])
     users = [user.partition("@")[0] for user in items(owners)]
+    # Grid Engine takes patterns, as in -u '*'.
+    only = users[0] if len(users) == 1 and set(users[0]).isdisjoint("*?[") else None
     if places or not names:
         queues = {queue.name for queue in _queues(client, places)} if places else None
-        listed = client.jobs(ended_too=ended_too, user=users[0] if len(users) == 1 else None)
+        listed = client.jobs(ended_too=ended_too, user=only)
         jobs += [job for job in listed if queues is None or job.queue in queues]
-    return [job for job in jobs if not owners or job.user in users], problems
+    if owners:
+        jobs = [job for job in jobs if any(fnmatchcase(job.user, user) for user in users)]
+    return jobs, problems
 
 
 def _queues(client: Client, places: Sequence[str]) -> list[QueueView]:

@@ -97,7 +97,9 @@ def _hold(cluster: Cluster, job: Job, target: JobId, holder: Holder) -> None:
 
 def _release(cluster: Cluster, job: Job, target: JobId, caller: Caller) -> None:
     if target.task is not None and job.record.held_by:
-        raise CoschedError(f"the whole array is held; release job {job.number}")
+        raise CoschedError(
+            f"the whole array is held; release job {job.number}, which frees all its tasks"
+        )
     tasks = [task for task in job.live_tasks(job.mask(target)) if task.held_by]
     if not caller.admin and "administrator" in [job.record.held_by, *(t.held_by for t in tasks)]:
         raise DeniedError(f"an administrator holds job {target}, so only one can release it")

@@ -1,5 +1,6 @@
 """What a node offers, as its agent reports it."""
 
+from collections.abc import Container
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -41,3 +42,6 @@ class Hardware(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gpus: tuple[Gpu, ...] = ()
     devices: tuple[Device, ...] = ()
     emulated: bool = False
+
+    def gpu_indices(self, uuids: Container[str]) -> tuple[int, ...]:
+        return tuple(index for index, gpu in enumerate(self.gpus) if gpu.uuid in uuids)

@@ -129,6 +129,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     account: Label | None = None
     comment: Text = ""
     mail: Mail | None = None
+    # The script's path when it was submitted, or the command's name. Only for display.
+    command: PathBytes | None = None
     workdir: PathBytes = b"/"
     # Absolute patterns: see `cosched.log_paths`. With no `stderr`, both streams go to `stdout`.
     stdout: PathBytes = b"/dev/null"

@@ -13,6 +13,7 @@ from cosched.jobscript.actions import (
     last,
     nothing,
     path,
+    refuse_resources,
     refused,
     store,
     switch,
@@ -31,6 +32,12 @@ def set_comment(settings: Settings, text: str, origin: Origin) -> None:
     settings.comment = values.unicode(text)
     if len(settings.comment) > _MAX_COMMENT_CHARS:
         raise BadInputError(f"it is over the limit of {_MAX_COMMENT_CHARS:,} characters")
+
+
+def _note_b(settings: Settings, text: str, origin: Origin) -> None:
+    """What it means depends on the job's resources: see `stand_ins`."""
+    refuse_resources(text)
+    settings.said["-b"] = Said(text, origin)
 
 
 def set_shell(settings: Settings, text: str, origin: Origin) -> None:
@@ -148,7 +155,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("-d -w", "DIR", _workdir(pbs=True), "The same, and set PBS_O_WORKDIR to it"),
         Option("-V", "", switch("export", "all"), "Give a PBS job your whole environment"),
         Option("-v", "NAME[=VALUE],...", pbs_lists.add_variables, "Pass or set variables"),
-        Option("-S", "PATH", set_shell, "The shell for a script with no #!"),
+        Option("-S", "PATH", set_shell, "The shell that runs the script"),
         Option("-F", "ARGUMENTS", store("script_arguments", values.words),
                "The script's arguments"),
         Option("-C", "PREFIX", store("directive_prefix", str),
@@ -174,7 +181,7 @@ _UNSUPPORTED = (
     ignored("-R", "STREAMS", "output files are always kept"),
     ignored("-u", "USER", "a job runs as the user who submits it"),
     ignored("-T", "SCRIPT", "no prologue or epilogue is run"),
-    ignored("-b", "SECONDS", "it has no meaning here"),
+    Option("-b", "N", _note_b, may_be_blank=True),
     ignored("-f", "", "it has no meaning here"),
     ignored("-x", "", "qsub -I -- COMMAND runs a command at your terminal"),
     ignored("-X", "", "X11 is not forwarded"),

@@ -151,7 +151,7 @@ def _chunk_fields(settings: Settings, shape: Shape, text: str) -> tuple[int, dic
             raise BadInputError(f"{key} is for the whole job; put a comma before it, not a colon")
         elif not equals and re.fullmatch(r"(?![0-9]+$)\w[\w.-]*", key):
             hint = "; gpus=N asks for GPUs" if "gpu" in key else ""
-            settings.warn(shape.origin, f"the node property {shown(item)} is ignored{hint}")
+            settings.warn(shape.origin, f"the node property {shown(item)} is ignored", hint)
         elif torque and value.isdigit() and values.nearest(key, ["ppn"], cutoff=0.65):
             raise BadInputError(f"{shown(key)} is not a resource; did you mean ppn?")
         else:

@@ -7,7 +7,7 @@ the job's size. That is refused, since the job would otherwise run at the wrong 
 import re
 
 from cosched.core.errors import BadInputError
-from cosched.jobscript import mapping, values
+from cosched.jobscript import mapping, stand_ins, values
 from cosched.jobscript.origin import Origin, shown
 from cosched.jobscript.settings import Said, Settings
 
@@ -71,7 +71,9 @@ def add_resources(settings: Settings, text: str, origin: Origin) -> None:
             # Some sites' way to start in the submit directory. Relative paths depend on it.
             settings.workdir = Said(".", origin)
         else:
-            ignore_resource(settings, name, value, origin)
+            _refuse_size(name, value or "")
+            if not stand_ins.note(settings, name, value, origin):
+                ignore_resource(settings, name, value, origin)
 
 
 def set_resource(settings: Settings, name: str, said: Said) -> None:
@@ -89,9 +91,15 @@ def set_resource(settings: Settings, name: str, said: Said) -> None:
 
 
 def ignore_resource(settings: Settings, name: str, value: str | None, origin: Origin) -> None:
+    _refuse_size(name, value or "")
+    hint = "; ngpus=N asks for GPUs" if "gpu" in name else ""
+    model = "; --gpu-model chooses a model" if re.search("gpu.?(type|model)", name) else ""
+    settings.warn(origin, f"the resource {shown(name)} is ignored{model}", without_gpus=hint)
+
+
+def _refuse_size(name: str, value: str) -> None:
     if not re.fullmatch(r"[a-z][\w.-]*", name):
         raise BadInputError(f"{shown(name)} is not a resource; write NAME=VALUE, as in ncpus=4")
-    value = value or ""
     if hidden := _HIDDEN_SIZE.search(value):
         raise BadInputError(f"{hidden[1]} is inside the value of {name}; put a comma before it")
     advice = "ngpus=N" if name == "gres" and "gpu" in value.lower() else None
@@ -102,8 +110,6 @@ def ignore_resource(settings: Settings, name: str, value: str | None, origin: Or
             raise BadInputError(f"{shown(name)} is not a resource; did you mean {meant}?")
     if advice:
         raise BadInputError(f"{name} would change the job's size and is not read; write {advice}")
-    hint = "; ngpus=N asks for GPUs, and --gpu-model for their model" if "gpu" in name else ""
-    settings.warn(origin, f"the resource {shown(name)} is ignored{hint}")
 
 
 def add_dependencies(settings: Settings, text: str, origin: Origin) -> None:

@@ -15,12 +15,15 @@ from cosched.payload import Dialect
 
 # After the script's name, these are more likely misplaced than meant for the script.
 _OFTEN_MISPLACED = ("--dry-run", "--wait", "--ranks", "--cores", "--gpus", "--mem", "--time", "-l")
+_PATH_MAX = 4096
 
 
 class Program(Struct, frozen=True, kw_only=True):
     name: str
     argv: list[str]
     script: bytes | None = None
+    # Where the script was read from, or the command's first word.
+    path: bytes | None = None
     # Of the script's directives, if it has any.
     dialect: Dialect | None = None
 
@@ -43,7 +46,9 @@ def read_program(
     if source == "--":
         if not words or not words[0]:
             raise BadInputError("no command follows --; write, for example, -- python train.py")
-        return Program(name=os.path.basename(words[0]), argv=words)
+        return Program(
+            name=os.path.basename(words[0]), argv=words, path=to_bytes(words[0])[:_PATH_MAX]
+        )
     if not source:
         raise BadInputError("the script's name is empty; give a script, or a command after --")
     if source == "-":
@@ -68,4 +73,10 @@ def read_program(
             COMMAND_LINE,
             f"{shown(misplaced[0])} goes to the script; the job's options go before its name",
         )
-    return Program(name=name, argv=words, script=header.script, dialect=header.dialect)
+    path = None if source == "-" else _absolute(source, settings.cwd)
+    return Program(name=name, argv=words, script=header.script, path=path, dialect=header.dialect)
+
+
+def _absolute(source: str, cwd: bytes) -> bytes:
+    """`..` stays, since it may follow a link."""
+    return os.path.join(cwd, to_bytes(source)).replace(b"/./", b"/")[:_PATH_MAX]

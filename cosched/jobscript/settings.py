@@ -78,6 +78,8 @@ class Settings(Struct, kw_only=True):
     # Slurm's and Grid Engine's, by the names of their options and resources.
     amounts: dict[str, Amount] = {}
     said: dict[str, Said] = {}
+    # By the amount that each may stand for: a resource's own name, and its value.
+    stand_ins: dict[str, tuple[str, Said]] = {}
     hosts: list[str] = []
     node_devices: dict[str, int] = {}
     least_gpu_memory_mib: int = 0
@@ -115,13 +117,17 @@ class Settings(Struct, kw_only=True):
     quiet: bool = False
     dry_run: bool = False
     json: bool = False
-    warnings: dict[str, None] = {}
+    # With each, what to add if the job ends up with no GPU.
+    warnings: dict[str, str] = {}
 
-    def warn(self, origin: Origin, text: str) -> None:
-        self.warnings[origin.message(text)[:_MAX_WARNING_CHARS]] = None
+    def warn(self, origin: Origin, text: str, without_gpus: str = "") -> None:
+        self.warnings[origin.message(text)] = without_gpus
 
-    def kept_warnings(self) -> tuple[str, ...]:
-        warnings = tuple(self.warnings)
+    def kept_warnings(self, *, has_gpus: bool) -> tuple[str, ...]:
+        warnings = tuple(
+            (text if has_gpus else text + advice)[:_MAX_WARNING_CHARS]
+            for text, advice in self.warnings.items()
+        )
         if len(warnings) <= MAX_WARNINGS:
             return warnings
         kept = warnings[: MAX_WARNINGS - 1]

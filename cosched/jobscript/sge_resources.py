@@ -12,7 +12,7 @@ from itertools import pairwise
 from cosched.core.errors import BadInputError
 from cosched.core.request import MAX_COUNT, Group
 from cosched.core.units import MIB
-from cosched.jobscript import mapping, pbs_chunks, values
+from cosched.jobscript import mapping, pbs_chunks, stand_ins, values
 from cosched.jobscript.origin import COMMAND_LINE, Origin, shown
 from cosched.jobscript.pbs_chunks import Shape
 from cosched.jobscript.settings import Amount, Said, Settings
@@ -61,7 +61,7 @@ def add_resources(settings: Settings, text: str, origin: Origin) -> None:
             raise BadInputError(f"{hidden[1]} is inside the value of {name}; put a comma before it")
         elif not re.fullmatch(r"[a-z][\w.-]*", name):
             raise BadInputError(f"{shown(name)} is not a resource; write NAME=VALUE, as in gpu=1")
-        else:
+        elif not stand_ins.note(settings, name, value, origin):
             settings.warn(origin, f"the resource {shown(name)} is ignored")
 
 

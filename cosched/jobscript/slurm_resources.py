@@ -14,6 +14,7 @@ MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 # A later source replaces any of a set. One source may give only one.
 _RIVALS = (MEMORY, ("cpus-per-task", "cpus-per-gpu"))
 _ACCELERATORS = ("dcu", "fpga", "hpu", "ipu", "mic", "mlu", "npu", "phi", "tpu", "ve", "xpu")
+_GPU_ENTRY = re.compile(r"(?:^|,)(?:gres[:/])?(?:gpu|mps|shard)(?![\w.-]|:0(?:,|$))", re.IGNORECASE)
 _GPU_MEMORY = ("gpumem", "gpu_mem", "gpu-mem", "vram")
 
 
@@ -44,6 +45,19 @@ def set_nodes(settings: Settings, text: str, origin: Origin) -> None:
 
 def set_nodefile(settings: Settings, text: str, origin: Origin) -> None:
     settings.said["nodelist"] = Said(text if "/" in text else f"./{text}", origin)
+
+
+def set_gres(settings: Settings, text: str, origin: Origin) -> None:
+    """As in Slurm, a later list replaces an earlier one."""
+    earlier = settings.said.get("gres")
+    keeps_or_declines = _GPU_ENTRY.search(text) or text.lower() in ("", "none")
+    if earlier and _GPU_ENTRY.search(earlier.text) and not keeps_or_declines:
+        settings.warn(
+            origin,
+            f"--gres={shown(text)} replaces {shown(earlier.text)} ({earlier.origin}) and its "
+            "GPUs; to keep both, give one --gres with a comma between them",
+        )
+    settings.said["gres"] = Said(text, origin)
 
 
 def flag(name: str) -> Action:
@@ -111,8 +125,8 @@ def _gres(settings: Settings, text: str, origin: Origin) -> None:
         elif re.fullmatch(r"gpus?[0-9]*|[cg]pu[-.][0-9]+|cpus?|mem", name):
             raise BadInputError(f"{shown(item)} is not a resource; GPUs are written as in gpu:2")
         else:
-            hint = "; --gres=gpu:N asks for GPUs" if "gpu" in name and not entries else ""
-            settings.warn(origin, f"the resource {shown(name)} is ignored{hint}")
+            hint = "; --gres=gpu:N asks for GPUs" if "gpu" in name else ""
+            settings.warn(origin, f"the resource {shown(name)} is ignored", hint)
     if entries:
         _record_gpus(settings, "gres", entries, origin)
 
@@ -158,7 +172,7 @@ def _constraint(settings: Settings, text: str, origin: Origin) -> None:
             settings.implied.append(common)
     if unknown:
         hint = "; --gres=gpu:N asks for GPUs" if "gpu" in map(str.lower, unknown) else ""
-        settings.warn(origin, f"the constraint {shown(text)} is ignored{hint}")
+        settings.warn(origin, f"the constraint {shown(text)} is ignored", hint)
 
 
 def _qos(settings: Settings, text: str, origin: Origin) -> None:

@@ -11,7 +11,7 @@ from cosched.core.errors import BadInputError
 from cosched.core.request import Request
 from cosched.core.spec import MAX_DEPENDENCIES, ArraySpec, DependencyKind, JobSpec
 from cosched.core.units import format_duration
-from cosched.jobscript import arguments, mapping, slurm_arguments, values, variables
+from cosched.jobscript import arguments, mapping, slurm_arguments, stand_ins, values, variables
 from cosched.jobscript.arguments import Statement
 from cosched.jobscript.dialects import CUSTOMS
 from cosched.jobscript.environment import check_room, job_environment
@@ -79,6 +79,7 @@ def parse_submission(
     program, dialect = _read(words, command, settings, submitter, read_stdin)
     customs = CUSTOMS[dialect]
     read_lists(settings)
+    stand_ins.settle(settings, dialect)
     mapping.map_queue(settings)
 
     size = settle_size(settings, dialect)
@@ -116,12 +117,13 @@ def parse_submission(
         account=settings.account or settings.project,
         comment=settings.comment,
         mail=settle_mail(settings, default={customs.mail}),
+        command=program.path,
         workdir=workdir,
         stdout=stdout,
         stderr=stderr,
         stdin=stdin,
         append=customs.appends if settings.append is None else settings.append,
-        warnings=settings.kept_warnings(),
+        warnings=settings.kept_warnings(has_gpus=bool(size.request.gpus)),
     )
     if array and not batch:
         raise BadInputError("an interactive job cannot be an array; submit it as a batch job")
@@ -292,5 +294,6 @@ def _payload(
         umask=(umask if settings.umask is None else settings.umask) & 0o777,
         dialect=dialect,
         shell=settings.shell,
+        in_chunks="select" in settings.resources,
         login=not whole and settings.login is not False,
     )

@@ -99,6 +99,8 @@ class LaunchOrder(_Message, frozen=True, kw_only=True):
     addresses: tuple[str, ...]
     grace_s: int
     yields: bool = False
+    # For each share, the positions of its GPUs among its node's.
+    gpu_indices: tuple[tuple[int, ...], ...] = ()
 
 
 class AssignOrder(_Message, frozen=True):

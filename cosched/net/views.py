@@ -83,6 +83,7 @@ class JobView(Struct, frozen=True, kw_only=True):
     emulated: bool = False
     # Only for the owner and administrators.
     warnings: tuple[str, ...] = ()
+    command: bytes | None = None
     workdir: bytes | None = None
     stdout: bytes | None = None
     stderr: bytes | None = None

@@ -14,6 +14,7 @@ from cosched.core.errors import CoschedError
 from cosched.home import find_socket
 from cosched.jobscript import Submission
 from cosched.payload import JOB_VARIABLES
+from cosched.shells import prompt_variables
 from cosched.steps import messages, process
 from cosched.steps.launch import inform, run_step, submitted_environment, with_allocation
 from cosched.steps.layout import Wishes
@@ -74,6 +75,7 @@ def _run(
     loop, argv = session.loop, submission.payload.argv
     own = submitted_environment(submission)
     environment = variables | own | {JOB_VARIABLES.encode(): b" ".join(variables.keys() - own)}
+    environment |= prompt_variables(environment) if os.isatty(0) else {}
     try:
         child = subprocess.Popen(argv, env=environment, cwd=submission.spec.workdir)
     except OSError as error:
@@ -125,7 +127,8 @@ def _outside_variables(session: Session, folder: Path) -> Environment:
 def _login_variables(ambient: Environment) -> Environment:
     """What a job has even when it is given none of the submitter's environment."""
     variables = {name: ambient[name] for name in _FOR_THE_TERMINAL if name in ambient}
-    variables |= {b"PATH": _DEFAULT_PATH, b"SHELL": b"/bin/sh"}
+    path = b":".join(filter(None, (ambient.get(b"COSCHED_SHIMS"), _DEFAULT_PATH)))
+    variables |= {b"PATH": path, b"SHELL": b"/bin/sh"}
     try:
         user = pwd.getpwuid(os.getuid())
     except KeyError:

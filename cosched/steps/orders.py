@@ -54,7 +54,12 @@ def make_orders(
     )
     files = Redirections(options, job, number, layout, directory)
     commands = {rank: _command(options, rank) for part in layout for rank in part.ranks}
-    world = _world(session, options, caller._replace(directory=directory), layout, commands)
+    caller = caller._replace(directory=directory)
+    world = _world(session, options, caller, layout, commands)
+    may_be_lone_mpi = variables.as_slurm and (
+        options.mpi == "none"
+        or (len(commands) == 1 and bool(_mpirun(session, options, caller, commands)))
+    )
     job_cores = {share.node: len(share.cores) for share in job.allocation}
     orders = {}
     for position, part in enumerate(layout):
@@ -73,6 +78,9 @@ def make_orders(
         )
         paths = {path for task in tasks for path in (task.stdout, task.stderr) if path}
         environment = variables.of_node(position, hello)
+        if may_be_lone_mpi:
+            # With this set, Open MPI 4 aborts for want of Slurm's PMI. SLURM_STEPID remains.
+            del environment[b"SLURM_STEP_ID"]
         orders[part.node] = Start(
             tasks=tasks,
             environment=environment,
@@ -149,16 +157,22 @@ def _world(
         return None
     if options.pty and os.path.basename(commands[0][0]).endswith(b"sh") and len(commands[0]) < 3:
         return None
-    from cosched.steps.mpi_detection import find_mpirun
-
-    words = list(dict.fromkeys(word for argv in commands.values() for word in argv))
-    environment = without_rank(caller.environment) | options.exported
-    mpirun = session.loop.wait_for(
-        lambda: find_mpirun(words, environment, caller.directory, asked_for=options.mpi == "pmix")
-    )
+    mpirun = _mpirun(session, options, caller, commands)
     addresses: tuple[str, ...] = ("localhost",)
     if mpirun and len(layout) > 1:
         addresses = tuple(session.address(part.node) for part in layout)
     node_of = {rank: position for position, part in enumerate(layout) for rank in part.ranks}
     nodes = tuple(node_of[rank] for rank in range(len(node_of)))
     return World(f"cosched-{os.urandom(8).hex()}", nodes, mpirun, addresses)
+
+
+def _mpirun(
+    session: Session, options: StepOptions, caller: Caller, commands: dict[int, tuple[bytes, ...]]
+) -> bytes | None:
+    from cosched.steps.mpi_detection import find_mpirun
+
+    words = list(dict.fromkeys(word for argv in commands.values() for word in argv))
+    environment = without_rank(caller.environment) | options.exported
+    return session.loop.wait_for(
+        lambda: find_mpirun(words, environment, caller.directory, asked_for=options.mpi == "pmix")
+    )

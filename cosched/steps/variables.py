@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from cosched.jobscript.hostlist import compress
 from cosched.net.views import JobView
 from cosched.payload import JOB_VARIABLES
+from cosched.shells import prompt_variables
 from cosched.steps.counts import repeats
 from cosched.steps.layout import Layout, Part
 from cosched.steps.messages import Environment, Hello, encoded
@@ -77,7 +78,7 @@ class StepVariables:
             caller = {n: v for n, v in caller.items() if n.startswith(_ALWAYS_EXPORTED)}
         self._own = without_rank(caller) | options.exported
         self._job_variables = job_variables
-        self._slurm = options.program == "srun" or b"SLURM_JOB_ID" in job_variables
+        self.as_slurm = options.program == "srun" or b"SLURM_JOB_ID" in job_variables
 
     def of_node(self, position: int, hello: Hello) -> Environment:
         part, own, node = self._layout[position], self._own, hello.node_variables
@@ -103,14 +104,16 @@ class StepVariables:
         wishes = self._options.wishes
         if not (wishes.overlap or wishes.overcommit) or NESTED in own:
             step[NESTED.decode()] = 1
-        if self._slurm:
+        if self.as_slurm:
             step |= self._for_slurm(position, part, environment)
+        if self._options.pty:
+            environment |= prompt_variables(environment)
         return environment | encoded({name: str(value) for name, value in step.items()})
 
     def of_task(self, part: Part, local_rank: int) -> Environment:
         rank = part.ranks[local_rank]
         numbers = {b"COSCHED_RANK": rank, b"COSCHED_LOCAL_RANK": local_rank}
-        if self._slurm:
+        if self.as_slurm:
             numbers |= {b"SLURM_PROCID": rank, b"SLURM_LOCALID": local_rank}
         if self._options.slots:
             nodes = [share.node for share in self._job.allocation]

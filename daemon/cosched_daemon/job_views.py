@@ -211,7 +211,7 @@ class JobViews:
     ) -> JobView:
         spec = record.spec
         if may_touch(self._caller, record.owner.uid):
-            fields |= {"workdir": spec.workdir, "warnings": spec.warnings}
+            fields |= {"command": spec.command, "workdir": spec.workdir, "warnings": spec.warnings}
             if "tasks" not in fields:
                 head = next(iter(fields.get("nodes", ())), "")
                 fields["stdout"] = expand_path(spec.stdout, spec, job_id, head)

@@ -212,4 +212,8 @@ class Sessions:
                     addresses=tuple(nodes[share.node].record.address for share in order.shares),
                     grace_s=int(self._settings.grace),
                     yields=order.yields,
+                    gpu_indices=tuple(
+                        nodes[share.node].record.hardware.gpu_indices(share.gpu_milli)
+                        for share in order.shares
+                    ),
                 )

@@ -165,3 +165,10 @@ def test_a_job_finds_the_shims_even_with_a_minimal_environment(sh):
 )
 def test_what_is_not_supported_is_refused_by_name(sh, line, named):
     assert named in sh.error(line)
+
+
+def test_a_star_is_every_user(sh):
+    job = sh.qsub("true", "-h")
+    assert sh.lines("qstat -u '*'")[-1].split()[0] == job
+    assert sh("qselect -u '*'") == f"{job}\n"
+    assert sh("qstat -u 'no-such*'") == ""

@@ -347,3 +347,24 @@ def test_accounts_can_be_read(sh):
 )
 def test_what_is_not_supported_is_refused_by_name(sh, line, named):
     assert named in sh.error(line)
+
+
+def test_sacct_gives_all_its_fields(sh):
+    heading, row = sh.lines(f"sacct -P -o ALL -j {sh.sbatch('true', '-H')}")
+    assert heading.split("|") == [item.title for item in sacct.ITEMS]
+    assert row.count("|") == heading.count("|")
+
+
+def test_a_job_shows_where_its_script_came_from(sh):
+    script = sh.cluster.work / "own.sh"
+    script.write_text("#!/bin/sh\ntrue\n")
+    job = sh("sbatch --parsable -H ./own.sh argument").strip()
+    assert f"   Command={script.resolve()}" in sh.lines(f"scontrol show job {job}")
+    assert sh(f"squeue -h -o %o -j {job}") == f"{script.resolve()}\n"
+    assert sh(f"squeue -h -o %o -j {sh.sbatch('true', '-H')}") == "(null)\n"
+
+
+def test_releasing_tasks_of_a_held_array_says_once_what_to_do(sh):
+    job = sh.sbatch("true", "-H -a 1-3")
+    [line] = sh.error(f"scontrol release {job}_[1-2]", status=1).splitlines()
+    assert f"release job {job}" in line

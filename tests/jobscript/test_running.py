@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from support.cluster import Personal, until
+from support.cluster import Personal, eventually, until
 
 
 @pytest.fixture(scope="module")
@@ -105,3 +105,55 @@ def test_the_sites_map_is_read_with_no_cluster(tmp_path):
     shown = absent.run("submit", "--dry-run", input=script).stdout
     assert "Slurm" in shown
     assert "SIGUSR1 to the script" in shown
+
+
+@pytest.mark.parametrize(
+    "shebang", ["/bin/bash -l", "/bin/bash --login", "/bin/sh -el", "/usr/bin/env -S bash -l"]
+)
+def test_a_login_script_keeps_the_shims(shared, shebang):
+    script = f'#!{shebang}\n#SBATCH -o login\n\n  command -v srun; echo "$1"; exit 3\n'
+    (shared.work / "login.sh").write_text(script)
+    assert shim(shared, "sbatch", "--wait", "login.sh", "a b").returncode == 3
+    assert shared.read("login").splitlines()[-2:] == [f"{shared.root.resolve()}/bin/srun", "a b"]
+
+
+@pytest.mark.parametrize("header", ["#$ -cwd -S /bin/bash", "#PBS -d . -S /bin/bash"])
+def test_the_shell_option_beats_a_bourne_shebang(shared, header):
+    name = f"array{len(header)}"
+    script = f"#!/bin/sh\n{header}\na=(x y); echo ${{a[1]}} $LINENO > {name}\n"
+    assert shim(shared, "qsub", "--wait", script=script).returncode == 0
+    assert shared.read(name) == "y 3\n"
+
+
+def test_the_gpu_file_lists_every_nodes_gpus(shared):
+    holder = shim(shared, "qsub", "-l", "nodes=2:gpus=1", "--", "sleep", "1000").stdout.strip()
+    eventually(lambda: shared.job(holder)["state"] == "running")
+    script = "cat $PBS_GPUFILE"
+    shim(shared, "qsub", "--wait", "-o", "second", "-l", "nodes=2:gpus=1", script=script)
+    shared.run("cancel", holder)
+    shim(shared, "qsub", "--wait", "-o", "all", "-l", "nodes=2:ppn=1:gpus=2", script=script)
+    assert sorted(shared.read("second").split()) == ["node1-gpu1", "node2-gpu1"]
+    assert sorted(shared.read("all").split()) == [f"node{n}-gpu{g}" for n in "12" for g in "01"]
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [
+        ("select=2:ncpus=2:mpiprocs=1:ompthreads=2", "2"),
+        ("select=2:ncpus=2", "2"),
+        ("select=1:ncpus=4:mpiprocs=4:ompthreads=1", "1"),
+        ("nodes=1:ppn=4", "4"),
+    ],
+)
+def test_ncpus_is_a_chunks_or_else_the_nodes(shared, size, expected):
+    shim(shared, "qsub", "--wait", "-o", "ncpus", "-l", size, script="echo $NCPUS")
+    assert shared.read("ncpus").split()[-1] == expected
+
+
+def test_a_missing_start_directory_fails_the_job_and_is_not_made(shared):
+    missing = shared.work / "missing"
+    job = shim(shared, "sbatch", "--parsable", "-D", missing, "--wrap", "true").stdout.strip()
+    ended = shared.ended(job)
+    assert ended["state"] == "failed"
+    assert f"cannot enter the directory {missing}" in ended["reason"]
+    assert not missing.exists()

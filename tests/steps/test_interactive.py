@@ -143,3 +143,12 @@ def test_a_waiting_job_goes_with_its_client_or_starts_in_its_turn(nodes):
     nodes.open("go")
     assert [client.communicate()[0] for client in clients] == ["", "", "ran\n"]
     assert [client.returncode for client in clients] == [-9, 143, 0]
+
+
+@pytest.mark.parametrize("command", ["qsub -I", "srun --pty bash -l", "salloc bash -l"])
+def test_a_login_shell_keeps_the_shims(nodes, command):
+    with terminal(nodes, command) as screen:
+        screen.expect(r"[$#] $")
+        assert screen.value("$(command -v srun)") == f"{nodes.root}/bin/srun"
+        screen.type("exit 0\n")
+        screen.ends_with(0)

@@ -109,13 +109,15 @@ def _in_child(
             os.sched_setaffinity(0, plan["limits"]["cpus"])
             owner.become()
         os.umask(plan["umask"])
+        workdir = as_bytes(plan["workdir"])
+        # Making the logs' folders could otherwise create it.
+        if command.main and plan["make_log_folders"]:
+            _enter(workdir)
         _open_logs(plan, truncate=command.main and plan["truncate"])
         if command.main and plan["stdin"]:
             _open_input(as_bytes(plan["stdin"]))
-        workdir = as_bytes(plan["workdir"])
         try:
-            with _blame("user_fault", f"cannot enter the directory {_show(workdir)}"):
-                os.chdir(workdir)
+            _enter(workdir)
         except LaunchError:
             if command.main:
                 raise
@@ -145,6 +147,11 @@ def _leave_supervisor(report: int) -> None:
     # The agent's unit shields it from the OOM killer; a job must not inherit that.
     with suppress(OSError):
         write("/proc/self/oom_score_adj", 0)
+
+
+def _enter(workdir: bytes) -> None:
+    with _blame("user_fault", f"cannot enter the directory {_show(workdir)}"):
+        os.chdir(workdir)
 
 
 def _open_logs(plan: Plan, *, truncate: bool) -> None:

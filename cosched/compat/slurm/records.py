@@ -69,7 +69,7 @@ def job_record(row: Row) -> Record:
         {"TRES": row.tres},
         {"MinCPUsNode": row.cores_per_node, "MinMemoryNode": row.memory_per_node},
         {"OverSubscribe": row.oversubscribe},
-        {"Command": NULL},
+        {"Command": path(job.command)},
         {"WorkDir": path(job.workdir)},
         {"Comment": job.comment or None},
         {"StdErr": path(job.stderr)},

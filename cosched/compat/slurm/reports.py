@@ -35,18 +35,19 @@ def add_layout_options(parser: SlurmParser) -> None:
 
 
 def choose(texts: Iterable[str], known: Sequence[Item[T]]) -> list[Item[T]]:
-    """A name may be shortened, and followed by a width, as in `jobn%30`."""
+    """A name may be shortened, and followed by a width, as in `jobn%30`. ALL is every field."""
     by_name = {(item.name or item.title).lower(): item for item in known}
     chosen = []
     for entry in items(texts):
         name, percent, width = entry.lower().partition("%")
         starting = (item for full, item in by_name.items() if name and full.startswith(name))
-        if not (item := by_name.get(name) or next(starting, None)):
+        if not (item := by_name.get(name) or next(starting, None)) and name != "all":
             names = ", ".join(item.name or item.title for item in known)
             raise BadInputError(f"the field {entry!r} is not supported; these are: {names}")
         if percent and not re.fullmatch(r"-?[0-9]{1,4}", width):
             raise BadInputError(f"{entry!r} has no width after its %; write {name}%30")
-        chosen.append(item._replace(width=int(width)) if percent and int(width) else item)
+        for each in [item] if item and name != "all" else known:
+            chosen.append(each._replace(width=int(width)) if percent and int(width) else each)
     if not chosen:
         raise BadInputError("the format has no field")
     return chosen

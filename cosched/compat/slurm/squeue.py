@@ -76,6 +76,7 @@ FIELDS: list[Field[Row]] = [
     Field("B", "BatchHost", "EXEC_HOST", lambda r: next(iter(r.job.nodes), "n/a")),
     Field("n", "ReqNodes", "REQ_NODES", lambda r: r.required_hosts),
     Field("x", "ExcNodes", "EXC_NODES", lambda r: r.excluded_hosts, free_text=True),
+    Field("o", "Command", "COMMAND", lambda r: path(r.job.command), free_text=True),
     Field("Z", "WorkDir", "WORK_DIR", lambda r: path(r.job.workdir), free_text=True),
     Field("", "StdOut", "STDOUT", lambda r: path(r.job.stdout), free_text=True),
     Field("", "StdErr", "STDERR", lambda r: path(r.job.stderr), free_text=True),
@@ -85,7 +86,6 @@ FIELDS: list[Field[Row]] = [
     # No job has any of these, and Slurm prints the same for one that has none.
     Field("q", "QOS", "QOS", lambda _: NULL),
     Field("f", "Feature", "FEATURES", lambda _: NULL),
-    Field("o", "Command", "COMMAND", lambda _: NULL),
     Field("v", "Reservation", "RESERVATION", lambda _: NULL),
     Field("w", "WCKey", "WCKEY", lambda _: NULL),
     Field("W", "Licenses", "LICENSES", lambda _: NULL),

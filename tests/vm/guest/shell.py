@@ -11,7 +11,12 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 CGROUP_VERSION = 2 if Path("/sys/fs/cgroup/cgroup.controllers").exists() else 1
-ENFORCED = {"cores": "cpuset", "memory": "cgroup", "gpus": "device rules", "fillers": "idle priority"}
+ENFORCED = {
+    "cores": "cpuset",
+    "memory": "cgroup",
+    "gpus": "device rules",
+    "fillers": "idle priority",
+}
 _PATIENCE_S = 180
 
 
