@@ -82,7 +82,7 @@ def _daemon_notes(view: ClusterView) -> Iterator[str]:
     if view.store_fault:
         yield f"No job can start or end: {view.store_fault}."
     if older := [n.name for n in view.nodes if n.protocol and n.protocol < view.protocol]:
-        yield f"These agents are older than the daemon, and lack some features: {fold_names(older)}."
+        yield f"These agents are older than the daemon, so lack features: {fold_names(older)}."
 
 
 def _headline(view: ClusterView) -> str:

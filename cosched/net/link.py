@@ -111,6 +111,8 @@ class LaunchOrder(_Message, frozen=True, kw_only=True):
     addresses: tuple[str, ...]
     grace_s: int
     yields: bool = False
+    # For each share, the positions of its GPUs among its node's.
+    gpu_indices: tuple[tuple[int, ...], ...] = ()
 
     def __post_init__(self) -> None:
         if len(self.shares) != len(self.addresses):

@@ -1,6 +1,6 @@
 """The core and the agents' ledgers, wired through a network that drops, repeats and reorders.
 
-Unlike in tests/faultsim, the agents' findings are invented, so that the guard's verdicts are common.
+Unlike in tests/faultsim, the agents' findings are invented, with many verdicts of the guard.
 """
 
 import random
