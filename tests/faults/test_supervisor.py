@@ -9,10 +9,13 @@ import sys
 
 import pytest
 
+from cosched_agent.hierarchies import own_positions
 from cosched_agent.supervisor.channel import Channel
 from cosched_agent.supervisor.owner import Owner
+from cosched_agent.supervisor.partition import Partition
 from cosched_agent.supervisor.plan import MARKER
 from cosched_agent.supervisor.remains import Remains
+from cosched_agent.supervisor.spawn import Command, spawn
 
 _CROWDED = """
 import os, resource, socket, sys
@@ -65,3 +68,24 @@ def test_another_users_process_does_not_become_the_jobs_by_carrying_its_marker(t
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={MARKER: partition}) as process:
         for uid, found in ((os.getuid() + 1, set()), (os.getuid(), {process.pid})):
             assert Remains({"partition": partition, "uid": uid}, tmp_path).pids() == found
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+def test_a_job_that_is_moved_before_its_first_process_has_settled_still_starts(tmp_path):
+    position = own_positions().get("cpuset")
+    if position is None or not os.access(position.folder, os.W_OK):
+        pytest.skip("needs a writable cgroup v1 cpuset")
+    old, new, *_ = os.sched_getaffinity(0)
+    log = str(tmp_path / "log")
+    plan = {"limits": {"cpus": [old]}, "umask": 0o022, "workdir": "/", "make_log_folders": False}
+    plan |= {"stdout": log, "stderr": log}
+    command = Command([b"grep", b"Cpus_allowed_list", b"/proc/self/status"], {}, main=False)
+    partition = Partition({"cpuset": (1, str(position.folder))}, f"cosched-test-{os.getpid()}")
+    partition.create({"cpus": [new], "filling": False})
+    try:
+        child = spawn(command, plan, Owner.of(os.getuid()), partition)
+        os.waitpid(child.pid, 0)
+    finally:
+        partition.remove()
+    assert child.failure() is None
+    assert (tmp_path / "log").read_text().split() == ["Cpus_allowed_list:", str(new)]

@@ -112,7 +112,9 @@ def _in_child(
             partition.enter()
             if command.folder and not plan["claim"]["parents"]:
                 record_leader(command.folder)
-            os.sched_setaffinity(0, plan["limits"]["cpus"])
+            # A cpuset is always current. The plan is not, if the job was moved since this fork.
+            if not partition.enforces("cpuset"):
+                os.sched_setaffinity(0, plan["limits"]["cpus"])
             owner.become()
         os.umask(plan["umask"])
         _open_logs(plan, truncate=command.main and plan["truncate"])
