@@ -42,9 +42,15 @@ class Supervisors:
             listener.bind(address)
             path.chmod(0o600)
             listener.listen()
-            socket.send_fds(self._requests, [bytes(folder)], [listener.fileno()])
+            # Connected first, or if this agent died here, the supervisor would wait for ever for
+            # the next one to send it a plan.
             if not self.adopt(attempt, folder):
                 raise OSError(f"cannot connect to {path}")
+            try:
+                socket.send_fds(self._requests, [bytes(folder)], [listener.fileno()])
+            except OSError:
+                self.abandon(attempt)
+                raise
         self.send(attempt, first_message)
 
     def adopt(self, attempt: AttemptId, folder: Path) -> bool:

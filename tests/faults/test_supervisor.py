@@ -13,7 +13,7 @@ from cosched_agent.hierarchies import own_positions
 from cosched_agent.supervisor.channel import Channel
 from cosched_agent.supervisor.owner import Owner
 from cosched_agent.supervisor.partition import Partition
-from cosched_agent.supervisor.plan import MARKER
+from cosched_agent.supervisor.plan import CONTROL, MARKER
 from cosched_agent.supervisor.remains import Remains
 from cosched_agent.supervisor.spawn import Command, spawn
 
@@ -89,3 +89,23 @@ def test_a_job_that_is_moved_before_its_first_process_has_settled_still_starts(t
         partition.remove()
     assert child.failure() is None
     assert (tmp_path / "log").read_text().split() == ["Cpus_allowed_list:", str(new)]
+
+
+_DIES_AT_HANDOVER = """
+import os, pathlib, socket, sys
+from cosched_agent.supervisors import Supervisors
+def send_fds(*arguments, original=socket.send_fds):
+    original(*arguments)
+    os._exit(0)
+socket.send_fds = send_fds
+Supervisors(lambda pid: None).start("attempt", pathlib.Path(sys.argv[1]), {})
+"""
+
+
+def test_a_supervisor_whose_agent_died_at_the_handover_does_not_wait_for_its_plan(open_folder):
+    subprocess.run([sys.executable, "-c", _DIES_AT_HANDOVER, open_folder], check=True)
+    with socket.socket(socket.AF_UNIX) as next_agent:
+        next_agent.settimeout(20)
+        with pytest.raises((ConnectionRefusedError, ConnectionResetError)):  # noqa: PT012
+            next_agent.connect(str(open_folder / CONTROL))
+            next_agent.recv(1)
