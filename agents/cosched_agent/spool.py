@@ -6,6 +6,7 @@ import secrets
 import shlex
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -13,6 +14,7 @@ import msgspec
 from cosched.core.attempt import AttemptId
 from cosched.core.errors import BadInputError, CoschedError
 from cosched.files import hold_pid_file, write_atomically
+from cosched_agent.supervisor.plan import CLAIM
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +74,10 @@ class Spool:
         return found
 
     def discard(self, attempt: AttemptId) -> None:
+        # First, or a crash could leave a claim with no exit, which would be swept and get a
+        # second epilog.
+        with suppress(OSError):
+            (self.folder(attempt) / CLAIM).unlink()
         shutil.rmtree(self.folder(attempt), ignore_errors=True)
 
     def _read_identity(self) -> Identity:
