@@ -84,6 +84,12 @@ class Client:
             self.call(calls.Maintain(verb, tuple(nodes), reason), type(None))
 
     def ping(self) -> Pong:
+        try:
+            return self.call(calls.Ping(), Pong)
+        except UnreachableError as error:
+            if str(error) != calls.SILENCE:
+                raise
+        # The call went to a leader that a standby may just have replaced.
         return self.call(calls.Ping(), Pong)
 
     def status(self) -> ClusterView:

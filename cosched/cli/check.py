@@ -97,7 +97,7 @@ def _service(path: Path, sockets: list[Path]) -> Iterator[Finding]:
     settings = read_settings(path, _KINDS.get(path.stem, AgentSettings))
     yield Finding("ok", "config", str(path))
     if isinstance(settings, DaemonSettings) and standby_sign(settings.socket).exists():
-        yield Finding("ok", "daemon", "a standby")
+        yield _standby(settings)
     elif not isinstance(settings, AgentSettings):
         sockets.append(settings.socket)
     elif not is_served(settings.socket):
@@ -114,6 +114,16 @@ def _service(path: Path, sockets: list[Path]) -> Iterator[Finding]:
         yield from (Finding("FAIL", "keys", problem) for problem in problems)
     else:
         yield _handshake(settings, key)
+
+
+def _standby(settings: DaemonSettings) -> Finding:
+    """It answers every call with why it does not lead. The one good reason is that another does."""
+    try:
+        Client(settings.socket).ping()
+    except CoschedError as error:
+        reason = str(error).partition(". Run the command")[0]
+        return Finding("ok" if reason.endswith(" leads") else "FAIL", "daemon", reason)
+    return Finding("ok", "daemon", "it has just taken over")
 
 
 def _handshake(settings: AgentSettings | GatewaySettings, key: KeyPair) -> Finding:
@@ -159,5 +169,8 @@ def _cluster(client: Client) -> Iterator[Finding]:
     for state in sorted({node.state for node in view.nodes}):
         names = fold_names(node.name for node in view.nodes if node.state == state)
         yield Finding("ok" if state == "up" else "warn", "nodes", f"{state}: {names}")
+    for node in view.nodes:
+        if node.state == "unreachable" and node.reason:
+            yield Finding("warn", "nodes", f"{node.name}: {node.reason}")
     if not view.nodes:
         yield Finding("warn", "nodes", "none has connected yet")

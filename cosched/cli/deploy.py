@@ -113,7 +113,9 @@ def join(argv: list[str]) -> None:
     if isinstance(settings, AgentSettings) and not arguments.name:
         name = settings.name
     written = settings.daemon, settings.daemon_key, getattr(settings, "name", name)
-    if written != (address, daemon_key, name) or set(standbys) - set(settings.standbys):
+    if missing := [each for each in standbys if each not in settings.standbys]:
+        raise BadInputError(f"{config} exists; add {', '.join(missing)} to its `standbys` yourself")
+    if written != (address, daemon_key, name):
         raise BadInputError(
             f"{config} has another daemon, key or name; edit it, or remove it first"
         )

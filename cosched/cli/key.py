@@ -137,7 +137,8 @@ def _add(arguments: Namespace) -> None:
     settings, peer, public = _daemon(arguments.dir), _peer(arguments), parse_key(arguments.key)
     path = peer_file(make_folder(settings.peers_dir), peer)
     if not path.exists():
-        raise BadInputError(f"{peer.name} has no {peer.role} key yet; use `cosched node add`")
+        advice = "use `cosched node add`" + ", or add --gateway" * (not arguments.gateway)
+        raise BadInputError(f"{peer.name} has no {peer.role} key yet; {advice}")
     check_admissible(settings, peer, public)
     write_atomically(next_file(path), public.hex() + "\n")
     say(f"{peer.name} is admitted with either key")
@@ -149,7 +150,7 @@ def _retire(arguments: Namespace) -> None:
     if not next_file(path).exists():
         raise BadInputError(f"{peer.name} has no next {peer.role} key, so none is retired")
     next_file(path).replace(path)
-    say(f"{peer.name} is admitted with its new key only")
+    say(f"{peer.name} is admitted with its new key only, so it must have run `cosched key switch`")
 
 
 def _trust(arguments: Namespace) -> None:
@@ -186,6 +187,8 @@ def _own(arguments: Namespace) -> tuple[Path, Peer | None]:
         peer = Peer(settings.name, "agent")
     else:
         settings = read_settings(arguments.dir / "gateway.toml", GatewaySettings)
+        if not arguments.name:
+            say(f"taking its name on the head to be {host_name()}; --name gives another")
         peer = Peer(Name.parse(arguments.name) if arguments.name else host_name(), "gateway")
     make_folder(settings.key_file.parent)
     return settings.key_file, peer

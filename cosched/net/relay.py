@@ -9,7 +9,7 @@ import zmq
 from cosched.core.errors import UnreachableError
 from cosched.core.job import User
 from cosched.net import link
-from cosched.net.calls import PATIENCE_S, Reload, Reply
+from cosched.net.calls import PATIENCE_S, SILENCE, Reload, Reply
 from cosched.net.local import Connection, LocalServer
 from cosched.net.tickets import Tickets
 from cosched.net.uplink import Uplink
@@ -25,7 +25,7 @@ class Relay:
         # Calls that wait for a standby to take over. They count against their users meanwhile.
         self._unsent: list[tuple[Connection, bytes]] = []
         self._server = LocalServer(path)
-        silence = Reply.failure(UnreachableError("the daemon stopped answering"))
+        silence = Reply.failure(UnreachableError(SILENCE))
         self._tickets = Tickets(PATIENCE_S + 5, silence)
 
     def register(self, poller: zmq.Poller) -> None:

@@ -1,6 +1,6 @@
 """Calls that change the state. Their answers are sent only after the turn's commit."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 
 import msgspec
 from msgspec.structs import replace
@@ -25,6 +25,7 @@ from cosched_daemon.access import check_may_submit
 from cosched_daemon.job_views import no_such_job
 from cosched_daemon.notices import with_sound_mail
 from cosched_daemon.quota import Quota
+from cosched_daemon.sessions import Sessions
 from cosched_daemon.store import NewJob, Store
 from cosched_daemon.task_numbers import Numbers
 
@@ -52,12 +53,12 @@ class Changes:
         store: Store,
         settings: DaemonSettings,
         quota: Quota,
-        old_nodes: Collection[str],
+        sessions: Sessions,
     ) -> None:
-        """`old_nodes` are those whose agents speak only protocol 1."""
         self.adds_work = False
         self._quota = quota
-        self._old_nodes = old_nodes
+        self._old_nodes = sessions.old_nodes
+        self._sessions = sessions
         self.new_jobs: dict[tuple[int, str], NewJob] = {}
         self._cluster = cluster
         self._store = store
@@ -76,9 +77,7 @@ class Changes:
                 return self._each(
                     call.ids,
                     entry,
-                    lambda job, target: control(
-                        cluster, call.verb, job, target, caller, now, call.reason
-                    ),
+                    lambda job, target: self._control(call, job, target, caller, now),
                 )
             case calls.SignalJobs():
                 return self._each(
@@ -90,6 +89,15 @@ class Changes:
             case calls.Maintain():
                 maintain(cluster, call.verb, call.nodes, call.reason, caller, now)
                 return None
+
+    def _control(
+        self, call: calls.Control, job: Job, target: JobId, caller: Caller, now: float
+    ) -> None:
+        if call.verb == "release" and (node := self._sessions.runs_unlisted(job.number)):
+            raise CoschedError(
+                f"job {target} began on {node} after the restored backup, and still runs there"
+            )
+        control(self._cluster, call.verb, job, target, caller, now, call.reason)
 
     def _submit(
         self, call: calls.Submit, caller: Caller, now: float, entry: audit.Entry

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from cosched import __version__
 from cosched.core import seats
 from cosched.core.cluster import Cluster
@@ -18,15 +20,23 @@ from cosched_daemon.sessions import Session
 
 
 def cluster_view(
-    cluster: Cluster, sessions: Mapping[str, Session], store_fault: str | None = None
+    cluster: Cluster,
+    sessions: Mapping[str, Session],
+    store_fault: str | None = None,
+    refusals: Mapping[str, str] | None = None,
 ) -> ClusterView:
+    """`refusals` says why each node's agent was last turned away."""
     counts = [waiting_counts(job) for job in cluster.jobs.values()]
     ready = Views(cluster).ready
+    nodes = {
+        name: _node_view(cluster, cluster.nodes[name], sessions.get(name), ready.get(name, 0))
+        for name in sorted(cluster.nodes, key=natural_order)
+    }
+    for name, why in (refusals or {}).items():
+        if name in nodes and not nodes[name].reason:
+            nodes[name] = replace(nodes[name], reason=f"its agent was refused: {why}")
     return ClusterView(
-        nodes=tuple(
-            _node_view(cluster, cluster.nodes[name], sessions.get(name), ready.get(name, 0))
-            for name in sorted(cluster.nodes, key=natural_order)
-        ),
+        nodes=tuple(nodes.values()),
         running=sum(job.running for job in cluster.jobs.values()) - len(cluster.frozen),
         frozen=len(cluster.frozen),
         pending=sum(pending for pending, _ in counts),

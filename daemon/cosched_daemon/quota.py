@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from cosched.core.errors import CoschedError
+from cosched.core.errors import BadInputError, CoschedError
 from cosched.core.job import JobRecord, User
 from cosched.core.spec import JobSpec
 
@@ -37,6 +37,11 @@ class Quota:
 
     def check(self, user: User, spec: JobSpec, most: int) -> None:
         held, wanted = self._by_uid[user.uid], weight(spec)
+        if wanted > most:
+            raise BadInputError(
+                f"this job counts as {wanted} jobs, and a user may have {most} queued or running "
+                "(max_queued_jobs); make it smaller"
+            )
         if held + wanted > most:
             this = f", and this one counts as {wanted}" if wanted > 1 else ""
             raise CoschedError(

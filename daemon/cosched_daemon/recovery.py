@@ -21,6 +21,7 @@ _ATTEMPTS_SKIPPED_PER_S = 1 / 60
 class Accepted(NamedTuple):
     next_job: int
     held: list[int]
+    already_held: list[int]
     running: int
 
 
@@ -38,14 +39,15 @@ def accept(store: Store, now: float, next_job: int | None = None) -> Accepted:
         node.incarnation = ""
         effects.nodes[node.name] = node
     jobs = [job for job in store.open_jobs().values() if not job.ended]
-    held = [job.number for job in jobs if job.record.held_by is None]
+    held = [job.number for job in jobs if job.waiting and job.record.held_by is None]
+    already_held = [job.number for job in jobs if job.waiting and job.record.held_by]
     for job in jobs:
         _set_back(job, skipped, effects)
     with store.writing() as database:
         store.put(effects, {})
         change = "UPDATE cluster SET next_job = ?, accepted_in = epoch, restored_from = NULL"
         database.execute(change, next_job)
-    return Accepted(next_job, held, sum(job.running for job in jobs))
+    return Accepted(next_job, held, already_held, sum(job.running for job in jobs))
 
 
 def _set_back(job: Job, skipped: int, effects: Effects) -> None:

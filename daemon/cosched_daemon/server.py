@@ -114,8 +114,7 @@ class Server:
     def turn(self) -> bool:
         """True if there is more to do."""
         now = time.time()
-        old_nodes = self._sessions.old_nodes
-        changes = Changes(self._cluster, self._store, self.settings, self._quota, old_nodes)
+        changes = Changes(self._cluster, self._store, self.settings, self._quota, self._sessions)
         handled: list[_Handled] = []
         try:
             self._hear_peers(now)
@@ -277,7 +276,9 @@ class Server:
             case calls.Ping():
                 asker.reply(Reply.of(Pong(__version__, caller, calls.PROTOCOL)))
             case calls.Status():
-                view = cluster_view(self._cluster, self._sessions.by_node, self._store_fault)
+                sessions = self._sessions
+                refusals = {name: why for name, (why, _) in sessions.turned_away.items()}
+                view = cluster_view(self._cluster, sessions.by_node, self._store_fault, refusals)
                 asker.reply(Reply.of(view))
             case calls.Site():
                 asker.reply(Reply.of(site_view(self._cluster, self.settings)))

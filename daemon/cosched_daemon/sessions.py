@@ -59,6 +59,8 @@ class Sessions:
         self.by_node: dict[str, Session] = {}
         # Those whose agents spoke only protocol 1 when they were last heard from.
         self.old_nodes: set[str] = set()
+        # For each node whose agent was last turned away: why, and the jobs that it runs unlisted.
+        self.turned_away: dict[str, tuple[str, set[int]]] = {}
         self._cluster = cluster
         self._announced = store.epoch, cluster.policy.slack
         self._router = router
@@ -108,6 +110,11 @@ class Sessions:
             reconcile.node_updated(self._cluster, self._cluster.nodes[name], message.inventory, now)
         else:
             self._steps.answer(message.ticket, message.reply)
+
+    def runs_unlisted(self, job: int) -> str | None:
+        """The node, if any, where the job runs although the state does not say so."""
+        nodes = (name for name, (_, jobs) in self.turned_away.items() if job in jobs)
+        return next((name for name in nodes if name in self._cluster.nodes), None)
 
     def connections_closed(self, descriptors: set[int]) -> None:
         if descriptors:
@@ -175,8 +182,15 @@ class Sessions:
     def _greet(self, sender: Sender, hello: link.Hello, now: float) -> None:
         if objection := self._objection(sender, hello):
             self._refuse(sender, objection)
+            node = self._cluster.nodes.get(sender.peer.name)
+            if node and not node.connected:
+                ours = hello.cluster_id == self._store.cluster_id
+                live = (attempt for attempt, _ in hello.report.inventory.live if ours)
+                unlisted = {attempt.task.job for attempt in live if attempt not in node.tenants}
+                self.turned_away[sender.peer.name] = objection, unlisted
             return
         name = hello.name
+        self.turned_away.pop(name, None)
         if name in self._latest and sender.serial < self._latest[name].sender.serial:
             return  # A predecessor's last words. What it gave as ended may since have started.
         report = first_protocol.report_of(hello)

@@ -178,6 +178,9 @@ def _accept(settings: DaemonSettings, next_job: int | None, *, force: bool) -> N
     say(f"the next job is {accepted.next_job}; start the daemon")
     if accepted.running:
         say(f"{plural(accepted.running, 'running job')} will go on if still there, or end as lost")
+    if accepted.already_held:
+        ids = " ".join(map(str, accepted.already_held))
+        say(f"these were held already, but may have been released and run since: {ids}")
     if accepted.held:
         say("these are held, as each may have run since the backup; release or cancel them:")
         print(*accepted.held, sep="\n")

@@ -181,7 +181,9 @@ def test_going_on_from_a_backup_repeats_nothing(place, model, state, backup):
     place.close()
 
     assert "used already" in state(place, "accept", "--next-job", later, status=2).err
-    assert state(place, "accept").out.split() == ["1", "2", "3", "4", "5"]
+    accepted = state(place, "accept")
+    assert accepted.out.split() == [str(sweep)]
+    assert f"may have been released and run since: {own}" in accepted.err
     model = place.model()
     assert "rejoins" in objection(model, epoch, live=[attempt(later)])
     assert "rejoins" in objection(model, epoch, live=[AttemptId(JobId(sweep, 0), 1)])

@@ -44,6 +44,10 @@ def heads(shared):
     assert shared.client.show([JobId.parse(job)])[0].state == "running"
 
 
+def checked(heads, name):
+    return heads.run("check", "--dir", heads.root / name, status=None).stdout
+
+
 def test_a_standby_takes_over_from_a_leader_killed_under_load(heads):
     with Load(heads, "killed") as load:
         load.grows()
@@ -114,6 +118,7 @@ def test_the_daemons_outlast_a_crash_of_postgresql(heads):
             eventually(
                 lambda: "cannot connect" in heads.run("jobs", status=1, environment=here).stderr
             )
+            assert "FAIL  daemon    the daemon on this host is a" in checked(heads, heads.leader)
         finally:
             heads.server.start()
         load.grows()
@@ -133,6 +138,7 @@ def test_a_standby_says_who_leads_and_feeds_the_watchdog(heads):
         assert [systemd.recv(99) for _ in range(3)] == [b"READY=1", b"WATCHDOG=1", b"WATCHDOG=1"]
     here = {"COSCHED_SOCKET": str(heads.root / name / "daemon.sock")}
     said = heads.run("jobs", status=1, environment=here).stderr
+    eventually(lambda: "ok    daemon    the daemon on this host is a" in checked(heads, name))
     assert f"standby: coschedd on {socket.gethostname().partition('.')[0]}" in said
     assert "gateway" in said
 

@@ -14,10 +14,12 @@ def test_going_on_from_a_backup_kills_no_job_and_runs_none_twice(site):
     stays, stays_pid = site.running(f"{RUN}; {until('end')}")
     gone, _ = site.running(f"{RUN}; {until('first')}")
     waited = site.submit(RUN, "--after", gone)
+    newer = site.submit(f"echo $$ > newer; {RUN}; {until('second')}", "--hold")
     site.run("state", "backup", "backup.db", *head)
     site.open("first")
     site.run("wait", waited)
-    newer, newer_pid = site.running(f"{RUN}; {until('second')}")
+    site.run("release", newer)
+    newer_pid = int(site.read("newer"))
     assert "is running" in site.run("state", "restore", "backup.db", *head, status=1).stderr
 
     site.kill("head")
@@ -28,10 +30,12 @@ def test_going_on_from_a_backup_kills_no_job_and_runs_none_twice(site):
     assert "state accept" in site.run("submit", "--", "true", status=1).stderr
 
     site.stop("head")
-    assert site.run("state", "accept", *head).stdout.split() == [stays, gone, waited]
+    assert site.run("state", "accept", *head).stdout.split() == [waited]
     site.restart("head")
     eventually(lambda: f"job {newer}, begun after" in site.service_log("n1"), "the node's wait")
     assert alive(newer_pid)
+    assert "begun after the backup" in site.nodes()["n1"]["reason"]
+    assert "still runs there" in site.run("release", newer, status=1).stderr
     site.open("second")
     assert site.ended(gone)["state"] == "lost"
     assert alive(stays_pid)
