@@ -87,7 +87,7 @@ def test_queued_jobs_are_limited_for_each_user_until_some_end(start):
     bench.control("cancel", [first])
     bench.add()
     bench.user = BOB.user
-    with pytest.raises(CoschedError, match="counts as 101 jobs, .* make it smaller"):
+    with pytest.raises(CoschedError, match=r"counts as 101 jobs, .* make it smaller"):
         bench.add(array=array(1, 1_000_000))
     bench.add()
 
