@@ -31,7 +31,7 @@ def check_up_as_root_has_cgroups_and_down_leaves_nothing() -> None:
     with _cluster("root"):
         expect(node()["enforcement"], ENFORCED)
         report = run("cosched check")
-        assert report.count(f"cgroup v{CGROUP_VERSION}") == 3, report
+        assert report.count(f"cgroup v{CGROUP_VERSION}") == 4, report
         old = Job("--cores 2", "root")
         run(f"kill -9 {node()['agent_pid']}; systemctl daemon-reload; cosched up")
         for job in (old, Job("--cores 2", "root")):
@@ -43,7 +43,7 @@ def check_up_as_root_has_cgroups_and_down_leaves_nothing() -> None:
 def check_up_as_a_user_falls_back_and_down_leaves_nothing() -> None:
     with _cluster("bob"):
         fallback = {"cores": "affinity", "memory": "watchdog", "gpus": "environment"}
-        expect(node("bob")["enforcement"], fallback)
+        expect(node("bob")["enforcement"], fallback | {"fillers": "declined"})
         job = Job("--cores 2", "bob")
         expect(job.ask("env -u OMP_NUM_THREADS nproc"), "2")
         expect(job.overrun_memory(), "out_of_memory")
