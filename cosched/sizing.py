@@ -7,7 +7,7 @@ measured for a whole job, so amounts for each rank assume that the ranks are ali
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -16,8 +16,7 @@ from cosched.core.job import State
 from cosched.core.request import WHOLE_GPU
 from cosched.core.units import MAX_DURATION_S, format_duration, format_size, plural
 from cosched.net.views import JobView
-
-Number = TypeVar("Number", int, float)
+from cosched.usage import Number, all_known
 
 _SHORTEST_S = 10
 # A run that failed or was cancelled sooner may not have reached its real work.
@@ -239,22 +238,16 @@ def _peak(runs: Sequence[JobView]) -> Amounts:
     )
 
 
-def _all_known(values: Iterable[Number | None]) -> list[Number]:
-    """Empty if any is unknown, since that one could be the extreme."""
-    parts = list(values)
-    return [] if None in parts else [part for part in parts if part is not None]
-
-
 def _most(values: Iterable[Number | None]) -> Number | None:
-    return max(_all_known(values), default=None)
+    return max(all_known(values), default=None)
 
 
 def _least(values: Iterable[int | None]) -> int | None:
-    return min(_all_known(values), default=None)
+    return min(all_known(values), default=None)
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
-    known = _all_known(values)
+    known = all_known(values)
     return round(fmean(known), 2) if known else None
 
 

@@ -1,6 +1,11 @@
 """Measured use, as agents report it. None means unknown, never idle."""
 
+from collections.abc import Iterable
+from typing import TypeVar
+
 from msgspec import Struct
+
+Number = TypeVar("Number", int, float)
 
 
 class GpuUsage(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -30,3 +35,9 @@ class NodeUsage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     memory_mib: int | None = None
     # By UUID.
     gpus: dict[str, GpuUsage] = {}
+
+
+def all_known(values: Iterable[Number | None]) -> list[Number]:
+    """Empty if any is unknown, since that one could be the extreme."""
+    parts = list(values)
+    return [] if None in parts else [part for part in parts if part is not None]

@@ -1,6 +1,7 @@
 """What one attempt has used so far, for its summary."""
 
 from cosched.core.attempt import AttemptId, Measured
+from cosched.usage import all_known
 from cosched_agent.readings import Reading
 
 # A figure that rests on fewer of the readings than this is unknown.
@@ -52,15 +53,11 @@ class Tally:
         self._started |= job is not None
 
     def measured(self) -> Measured:
-        means = _all_known([series.mean for series in self._percent.values()])
-        peaks_mib = _all_known([series.peak for series in self._memory_mib.values()])
+        means = all_known([series.mean for series in self._percent.values()])
+        peaks_mib = all_known([series.peak for series in self._memory_mib.values()])
         return Measured(
             peak_cores=self._cores.peak,
             gpu_utilisation_percent=round(sum(means) / len(means), 1) if means else None,
             peak_gpu_memory_mib=int(max(peaks_mib)) if peaks_mib else None,
             gpus_used=sum(mean > 0 for mean in means) if means else None,
         )
-
-
-def _all_known(values: list[float | None]) -> list[float]:
-    return [] if None in values else [value or 0 for value in values]
