@@ -172,7 +172,14 @@ class _Pass:
             outlasted = self._outlasted(job, respected)
             others = [r for r in respected if first and r is self._plans.get(False)]
             parts = starting.find_room(
-                cluster, self.views, shape, self._now, outlasted, others, reserve=reserve
+                cluster,
+                self.views,
+                shape,
+                self._now,
+                outlasted,
+                others,
+                reserve=reserve,
+                preferred=job.spec.preferred_hosts,
             )
             if parts:
                 break

@@ -12,6 +12,7 @@ from cosched.core.units import MAX_DURATION_S
 MAX_ARRAY_INDEX = 4_000_000
 MAX_ARRAY_RANGES = 10_000
 MAX_DEPENDENCIES = 10_000
+MAX_PREFERRED_HOSTS = 64
 MAX_WARNINGS = 100
 MIN_PRIORITY, MAX_PRIORITY = -1024, 1023
 
@@ -111,6 +112,10 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     singleton: bool = False
     # A Unix time before which it does not start.
     begin_at: Annotated[float, Meta(ge=0, le=1e11)] | None = None
+    # A Unix time by which it should have ended. It makes the job urgent, and never ends it.
+    deadline: Annotated[float, Meta(ge=0, le=1e11)] | None = None
+    # Tried first, in this order. The job never waits for them, and unknown names do no harm.
+    preferred_hosts: Annotated[tuple[Label, ...], Meta(max_length=MAX_PREFERRED_HOSTS)] = ()
     # As in Slurm, each task of the array also has a job number: see `number_of`.
     numbered_tasks: bool = False
     hold: bool = False

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from cosched.core import clashes, lending, lifecycle
 from cosched.core.backfill import Reservation, narrow, narrowed_by
@@ -28,6 +29,7 @@ def find_room(
     undisturbed: Sequence[Reservation] = (),
     *,
     reserve: bool = True,
+    preferred: Sequence[str] = (),
 ) -> list[Part] | None:
     """The job keeps within what `outlasted` leave over, and freezes nobody on `undisturbed`."""
     if shape.gpu_milli > cluster.free.gpu_milli:
@@ -36,19 +38,19 @@ def find_room(
     if shape.cores <= cluster.free.cores:
         if shape.kind and (crowded := clashes.slowed_on(cluster, shape.kind)):
             view = shunning(narrowed_by(views.of(shape, reserve=reserve), outlasted), crowded)
-            if parts := _place(cluster, request, view):
+            if parts := _place(cluster, request, view, preferred):
                 return parts
         if shape.can_freeze:
             view = narrowed_by(views.of(shape, frozen_if_need_be=True, reserve=reserve), outlasted)
-            parts = _place(cluster, request, view, one_node=True)
+            parts = _place(cluster, request, view, preferred, one_node=True)
             if parts or request.groups[0].count == 1:
                 return parts
         if shape.gpu_milli and cluster.frozen:
             view = narrowed_by(views.of(shape, reserve=reserve, overtake=False), outlasted)
-            if parts := _place(cluster, request, view):
+            if parts := _place(cluster, request, view, preferred):
                 return parts
         view = narrowed_by(views.of(shape, reserve=reserve), outlasted)
-        if parts := _place(cluster, request, view):
+        if parts := _place(cluster, request, view, preferred):
             return parts
     if shape.gpu_milli and cluster.policy.lend:
         return _by_reclaiming(
@@ -86,7 +88,12 @@ def start(
 
 
 def _place(
-    cluster: Cluster, request: Request, view: View, *, one_node: bool = False
+    cluster: Cluster,
+    request: Request,
+    view: View,
+    preferred: Sequence[str],
+    *,
+    one_node: bool = False,
 ) -> list[Part] | None:
     free = cluster.free
     first = request.groups[0]
@@ -99,7 +106,11 @@ def _place(
             return None
 
     def candidates(group: Group, tightest_first: bool) -> Iterable[Room]:
-        return map(view, free.candidates(group, tightest_first))
+        rooms = free.candidates(group, tightest_first)
+        if not preferred:
+            return map(view, rooms)
+        liked = {name: free.rooms[name] for name in preferred if name in free.rooms}
+        return map(view, chain(liked.values(), (r for r in rooms if r.node not in liked)))
 
     return place(request, candidates, one_node=one_node)
 

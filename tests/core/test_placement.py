@@ -218,3 +218,10 @@ def test_a_request_is_placed_exactly_when_counting_says_that_it_fits(seed):
             assert sum(share.gpu_milli.values()) == share.ranks * group.gpus * group.gpu_milli
             assert all(before[share.node].gpu_milli[u] >= m for u, m in share.gpu_milli.items())
         assert not shares or sum(share.ranks for share in shares) == group.count
+
+
+def test_a_preferred_host_is_taken_if_it_has_room_and_never_waited_for(model):
+    for name in "abc":
+        model.connect(name, hardware(cores=2))
+    jobs = [model.submit(request(cores=2), preferred_hosts=("gone", "c", "b")) for _ in range(3)]
+    assert [model.task(job).shares[0].node for job in jobs] == ["c", "b", "a"]
