@@ -1,6 +1,6 @@
 """What a command may ask the daemon. `views` has the answers."""
 
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, ClassVar, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -33,6 +33,13 @@ class BusyError(UnreachableError):
 
 class _Call(Struct, frozen=True, tag=True):
     pass
+
+
+class PartCall(_Call, frozen=True):
+    """The base of calls that a part of the daemon answers. A class's name is its tag."""
+
+    # Its answer may take up to `PATIENCE_S`.
+    waits: ClassVar[bool] = False
 
 
 class Submit(_Call, frozen=True):

@@ -53,7 +53,7 @@ class Refusals:
 class Entry:
     """One call, until it is known what came of it."""
 
-    def __init__(self, user: User, peer: Peer | None, call: calls.Call | None = None) -> None:
+    def __init__(self, user: User, peer: Peer | None, call: calls.Call | calls.PartCall | None = None) -> None:
         self.action, facts = _describe(call)
         self.facts: dict[str, object] = {"user": user.name, "uid": user.uid, "via": via(peer)}
         self.facts |= facts
@@ -94,7 +94,7 @@ class Steps:
         return is_new
 
 
-def _describe(call: calls.Call | None) -> tuple[str, Mapping[str, object]]:
+def _describe(call: calls.Call | calls.PartCall | None) -> tuple[str, Mapping[str, object]]:
     match call:
         case calls.Submit():
             return "submit", {"job": None, "name": call.spec.name}

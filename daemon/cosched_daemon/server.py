@@ -5,9 +5,13 @@ of the disk. Agents stay connected through that. Questions are answered last, fr
 """
 
 import logging
+import os
 import time
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+
+import msgspec
 
 from cosched import __version__
 from cosched.config.reloading import reread
@@ -20,18 +24,20 @@ from cosched.core.schedule import schedule
 from cosched.net import calls, link
 from cosched.net.calls import Reply
 from cosched.net.keys import Peer
-from cosched.net.local import LocalServer
+from cosched.net.local import LocalServer, user_of
 from cosched.net.tickets import Asker
 from cosched.net.views import Pong, Reloaded
 from cosched_daemon import access, audit
 from cosched_daemon.admission import FairQueue, Rates
 from cosched_daemon.changes import Changes
 from cosched_daemon.history import History
+from cosched_daemon.hosting import Parts, installed_parts
 from cosched_daemon.job_views import JobViews
 from cosched_daemon.mailer import Mailer
 from cosched_daemon.muffler import Muffler
 from cosched_daemon.node_views import cluster_view
 from cosched_daemon.notices import Notices
+from cosched_daemon.part import Host
 from cosched_daemon.policy import policy_of
 from cosched_daemon.quota import Quota
 from cosched_daemon.router import RemoteAsker, Router
@@ -43,7 +49,7 @@ from cosched_daemon.waiters import Waiters
 
 log = logging.getLogger(__name__)
 
-_Question = calls.Query | calls.Wait | calls.RunStep | calls.Reload
+_Question = calls.Query | calls.Wait | calls.RunStep | calls.Reload | calls.PartCall
 _BUG = "the daemon has hit a bug, which its log describes"
 # After a failed turn. Trying again at once would rebuild the state without end, and leave no
 # turn in which to cancel a job that trips a bug.
@@ -91,6 +97,9 @@ class Server:
         self._paused_ticks = 0
         self._load(settings)
         self._sessions = Sessions(self._cluster, router, store, settings)
+        self._host = Host(settings, self._cluster, store, self._sessions, self._request)
+        self._parts = Parts(installed_parts(), self._host, self._log_fault)
+        self._sessions.on_report = partial(self._parts.tell, "reported")
 
     def tick(self) -> None:
         self._router.reload_peers()
@@ -99,8 +108,10 @@ class Server:
         if self._mailer:
             self._mailer.tick()
         self._paused_ticks = max(0, self._paused_ticks - 1)
+        self._parts.tell("tick", time.time())
 
     def close(self) -> None:
+        self._parts.tell("close")
         if self._mailer:
             self._mailer.close()
 
@@ -124,6 +135,7 @@ class Server:
                 self._handle(incoming, changes, handled, now)
             # A job is never stored without a pass, in case it is what trips a bug.
             if not self._paused_ticks or changes.adds_work:
+                self._parts.tell("before_pass", now)
                 schedule(self._cluster, now)
             effects = self._commit(changes)
         except Exception as error:
@@ -133,6 +145,8 @@ class Server:
             self._waiters.jobs_changed(self._cluster, effects.jobs)
             self._notify(effects, now)
             self._sessions.deliver(effects.orders)
+            if effects.jobs or effects.tasks or effects.nodes:
+                self._parts.tell("committed", effects, now)
         for asker, entry, reply in handled:
             if reply.error:
                 entry.refused(self._refusals, reply.message)
@@ -171,13 +185,16 @@ class Server:
             audit.Entry(user, via).refused(self._refusals, str(error))
             asker.reply(Reply.failure(error))
 
+    def _request(self, call: calls.Change, asker: Asker) -> None:
+        self._admit(asker, user_of(os.geteuid()), None, msgspec.msgpack.encode(call))
+
     def _handle(
         self, incoming: _Incoming, changes: Changes, handled: list[_Handled], now: float
     ) -> None:
         """A change joins `handled` before it is made, so that a bug in it is answered too."""
         asker, caller, via, data = incoming
         try:
-            call = calls.decode_call(data)
+            call = self._parts.decode_call(data)
             if not isinstance(call, calls.Change):
                 self._questions.put(caller.user.uid, (incoming, call), len(data))
                 return
@@ -215,6 +232,8 @@ class Server:
     def _rebuild(self, settings: DaemonSettings) -> None:
         self._load(settings)
         self._sessions.rebind(self._cluster)
+        self._host.cluster = self._cluster
+        self._parts.tell("rebuilt", time.time())
 
     def _reload(self, who: dict[str, object]) -> Reloaded:
         """What is not yet committed may be dropped: it all follows from agents' next reports."""
@@ -228,10 +247,12 @@ class Server:
             log.error("not reloaded, so the settings are as before: %s", error)
             raise
         if settings.notify_command != self.settings.notify_command:
-            self.close()
+            if self._mailer:
+                self._mailer.close()
             self._mailer = Mailer(settings.notify_command) if settings.notify_command else None
             self._notices = Notices(self._cluster)
         self.settings = self._sessions.settings = settings
+        self._parts.reconfigure(settings)
         audit.record("reload", **who, changed=outcome.applied)
         if outcome.need_restart:
             log.warning("only a restart changes %s", ", ".join(outcome.need_restart))
@@ -306,6 +327,8 @@ class Server:
             case calls.Reload():
                 access.check_may_reload(caller, call)
                 asker.reply(Reply.of(self._reload(audit.Entry(caller.user, via).facts)))
+            case calls.PartCall():
+                self._parts.answer(call, caller, asker, now)
 
     def _refuse(self, incoming: _Incoming, call: _Question, error: Exception) -> None:
         if not isinstance(error, CoschedError):
@@ -316,6 +339,12 @@ class Server:
                 self._refusals, str(error)
             )
         incoming.asker.reply(Reply.failure(error))
+
+    def _log_fault(self, what: str, error: Exception) -> None:
+        if not isinstance(error, CoschedError):
+            self._log_bug(what, error)
+        elif self._bugs.lets_through("", line := f"{what}: {error}"):
+            log.error("%s", line)
 
     def _log_bug(self, what: str, error: Exception) -> None:
         if self._bugs.lets_through("", f"{what}: {error!r}"):

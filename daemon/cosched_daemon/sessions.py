@@ -66,6 +66,7 @@ class Sessions:
         self._router = router
         self._store = store
         self.settings = settings
+        self.on_report: Callable[[str, link.Report, float], None] = lambda *_: None
         self._refusals = audit.Refusals()
         self._unwelcomed: list[Session] = []
         # Each node's latest, kept for `_ECHO_S` after it has ended.
@@ -243,6 +244,7 @@ class Sessions:
         node = self._cluster.nodes[session.hello.name]
         reconcile.node_reported(self._cluster, node, report.inventory, report.gpu_faults, now)
         findings.slack_reported(self._cluster, node, report.slack, now)
+        self.on_report(session.hello.name, report, now)
 
     def _drop(self, which: Callable[[Session], bool], reason: str) -> None:
         for name in [name for name, session in self.by_node.items() if which(session)]:

@@ -1,0 +1,74 @@
+"""Builds the parts, calls them, and keeps their faults from the turn."""
+
+import pkgutil
+from collections.abc import Callable, Iterable
+from functools import cache
+from importlib import import_module
+from typing import Literal, Union, get_args
+
+import msgspec
+
+from cosched.config.settings import DaemonSettings
+from cosched.core.errors import CoschedError
+from cosched.core.job import Caller
+from cosched.net import calls
+from cosched.net.tickets import Asker
+from cosched_daemon import parts
+from cosched_daemon.part import Host, Part
+
+Event = Literal["reported", "before_pass", "committed", "tick", "rebuilt", "reconfigured", "close"]
+
+
+@cache
+def installed_parts() -> tuple[type[Part], ...]:
+    names = (f"{parts.__name__}.{each.name}" for each in pkgutil.iter_modules(parts.__path__))
+    return tuple(module.PART for module in map(import_module, names) if hasattr(module, "PART"))
+
+
+class Parts:
+    def __init__(
+        self, kinds: Iterable[type[Part]], host: Host, on_fault: Callable[[str, Exception], None]
+    ) -> None:
+        self._kinds = tuple(kinds)
+        self._host = host
+        self._on_fault = on_fault
+        self._built: dict[type[Part], Part] = {}
+        self._listeners: dict[Event, list[Part]] = {}
+        self._answerers = {call: kind for kind in self._kinds for call in kind.answers}
+        self._decoder = msgspec.msgpack.Decoder(Union[calls.Call, *self._answerers])
+        self._build()
+
+    def decode_call(self, data: bytes) -> calls.Call | calls.PartCall:
+        call: calls.Call | calls.PartCall = calls.decode(self._decoder, data)
+        return call
+
+    def tell(self, event: Event, *arguments: object) -> None:
+        for part in self._listeners[event]:
+            try:
+                getattr(part, event)(*arguments)
+            except Exception as error:
+                self._on_fault(f"{type(part).__name__}.{event} failed", error)
+
+    def answer(self, call: calls.PartCall, caller: Caller, asker: Asker, now: float) -> None:
+        kind = self._answerers[type(call)]
+        if kind not in self._built:
+            raise CoschedError(f"the daemon's {kind.__name__} did not start; its log says why")
+        self._built[kind].answer(call, caller, asker, now)
+
+    def reconfigure(self, settings: DaemonSettings) -> None:
+        """A part that failed to start is tried again."""
+        before, self._host.settings = self._host.settings, settings
+        self.tell("reconfigured", before)
+        self._build()
+
+    def _build(self) -> None:
+        for kind in self._kinds:
+            try:
+                if kind not in self._built:
+                    self._built[kind] = kind(self._host)
+            except Exception as error:
+                self._on_fault(f"{kind.__name__} did not start", error)
+        for event in get_args(Event):
+            unheeded = getattr(Part, event)
+            heeding = (kind for kind in self._built if getattr(kind, event) is not unheeded)
+            self._listeners[event] = [self._built[kind] for kind in heeding]

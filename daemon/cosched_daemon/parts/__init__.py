@@ -1,0 +1,1 @@
+"""What runs inside the daemon beside scheduling. A module here names its `Part` class as `PART`."""
