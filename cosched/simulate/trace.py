@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from cosched.core.hardware import Hardware
 from cosched.core.request import Request
+from cosched.core.trail import Span
 
 
 class TraceJob(NamedTuple):
@@ -19,6 +20,9 @@ class TraceJob(NamedTuple):
     request: Request
     no_freeze: bool = False
     priority: int = 0
+    # Empty where the trace has none.
+    name: str = ""
+    account: str = ""
 
 
 @dataclass
@@ -49,3 +53,5 @@ class Outcome:
     unfit: dict[str, str]
     # GPU time that was free while its node had no core or memory left for a GPU job.
     stranded_gpu_s: float
+    # The same, for each job that was the cause.
+    stranded: dict[str, list[Span]] = field(default_factory=dict)
