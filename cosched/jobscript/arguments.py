@@ -8,13 +8,13 @@ import re
 from msgspec import Struct
 
 from cosched.core.errors import BadInputError
-from cosched.jobscript import values
 from cosched.jobscript.actions import Option
 from cosched.jobscript.options import OPTIONS
 from cosched.jobscript.origin import COMMAND_LINE, Origin, shown
 from cosched.jobscript.pbs_lists import RESOURCES
 from cosched.jobscript.settings import Command, Settings
 from cosched.jobscript.sge_options import OWN_OPTIONS, SGE_OPTIONS
+from cosched.spelling import nearest
 
 # Hyphens, dashes and minus signs that word processors put in, in UTF-8 and in Windows-1252.
 FALSE_DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212\uff0d\udc96\udc97"
@@ -204,7 +204,7 @@ def _rejoined(flag: str, value: str, rest: list[str]) -> str:
 
 
 def _unknown_long(name: str, origin: Origin) -> Statement:
-    meant = _SYNONYMS.get(name) or values.nearest(name, OPTIONS, cutoff=0.75)
+    meant = _SYNONYMS.get(name) or nearest(name, OPTIONS, cutoff=0.75)
     if origin.in_script and not meant and not LIKE_A_SIZE.search(name):
         return Statement(name, None, "", origin)
     advice = f"did you mean {meant}?" if meant else "see --help"

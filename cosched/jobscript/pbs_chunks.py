@@ -19,6 +19,7 @@ from cosched.jobscript.pbs_lists import (
     ignore_resource,
 )
 from cosched.jobscript.settings import Said, Settings
+from cosched.spelling import nearest
 
 _WORD_BYTES = 8
 _CHUNK_RESOURCES = ("ncpus", "ngpus", "mpiprocs", "ompthreads", "mem", "vmem", "host")
@@ -152,7 +153,7 @@ def _chunk_fields(settings: Settings, shape: Shape, text: str) -> tuple[int, dic
         elif not equals and re.fullmatch(r"(?![0-9]+$)\w[\w.-]*", key):
             hint = "; gpus=N asks for GPUs" if "gpu" in key else ""
             settings.warn(shape.origin, f"the node property {shown(item)} is ignored", hint)
-        elif torque and value.isdigit() and values.nearest(key, ["ppn"], cutoff=0.65):
+        elif torque and value.isdigit() and nearest(key, ["ppn"], cutoff=0.65):
             raise BadInputError(f"{shown(key)} is not a resource; did you mean ppn?")
         else:
             ignore_resource(settings, key, value, shape.origin)

@@ -10,6 +10,7 @@ from cosched.core.errors import BadInputError
 from cosched.jobscript import mapping, stand_ins, values
 from cosched.jobscript.origin import Origin, shown
 from cosched.jobscript.settings import Said, Settings
+from cosched.spelling import nearest
 
 SHAPES = ("select", "nodes", "procs")
 AMOUNTS = ("ncpus", "ngpus", "mpiprocs", "ompthreads", "mem", "pmem", "vmem", "pvmem")
@@ -105,7 +106,7 @@ def _refuse_size(name: str, value: str) -> None:
     advice = "ngpus=N" if name == "gres" and "gpu" in value.lower() else None
     if re.match(r"[0-9$]", value):
         advice = advice or _OTHER_SIZES.get(name)
-        meant = None if advice else values.nearest(name, _MISTYPED, cutoff=0.8)
+        meant = None if advice else nearest(name, _MISTYPED, cutoff=0.8)
         if meant and abs(len(meant) - len(name)) <= 1:
             raise BadInputError(f"{shown(name)} is not a resource; did you mean {meant}?")
     if advice:
@@ -147,7 +148,7 @@ def _set_attribute(settings: Settings, name: str, value: str, origin: Origin) ->
         raise BadInputError(f"{name} is a resource; write -l {name}=VALUE")
     elif name == "x" and re.search(r"gpu|depend", value, re.IGNORECASE):
         raise BadInputError("Moab's x= is not read; write -l ngpus=N or -W depend=KIND:ID")
-    elif values.nearest(name, ["depend"]):
+    elif nearest(name, ["depend"]):
         raise BadInputError(f"{shown(name)} is not an attribute; did you mean depend?")
     else:
         settings.warn(origin, f"the attribute {shown(name)} of -W is ignored")

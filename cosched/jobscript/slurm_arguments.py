@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 
-from cosched.jobscript import values
 from cosched.jobscript.actions import Option
 from cosched.jobscript.arguments import (
     LIKE_A_SIZE,
@@ -16,6 +15,7 @@ from cosched.jobscript.arguments import (
 from cosched.jobscript.origin import COMMAND_LINE, Origin, shown, to_text
 from cosched.jobscript.settings import Command, Settings
 from cosched.jobscript.slurm_options import ABBREVIABLE, INPUT_VARIABLES, SLURM_OPTIONS
+from cosched.spelling import nearest
 
 HETEROGENEOUS = "heterogeneous jobs are not supported; -l select= asks for unlike nodes"
 
@@ -125,7 +125,7 @@ def _long_option(name: str, origin: Origin) -> tuple[str, Option | None]:
         choices = ", ".join(sorted(matches.values())[:6])
         raise origin.error(f"{name} is ambiguous; write it in full: {choices}")
     stem = re.sub(r"[-:_ ]?[0-9].*", "", name)
-    meant = stem if stem in SLURM_OPTIONS else values.nearest(name, SLURM_OPTIONS, cutoff=0.8)
+    meant = stem if stem in SLURM_OPTIONS else nearest(name, SLURM_OPTIONS, cutoff=0.8)
     if origin.in_script and not meant and not _WEIGHTY.search(name.lower()):
         return name, None
     advice = f"did you mean {meant}?" if meant else "see sbatch --help"

@@ -2,7 +2,6 @@
 
 import re
 import signal
-from collections.abc import Iterable
 from typing import get_args
 
 from cosched.core.errors import BadInputError
@@ -197,10 +196,3 @@ def words(text: str) -> list[str]:
         return shlex.split(text)
     except ValueError:
         raise BadInputError(f"{shown(text)} has a quote or a backslash left open") from None
-
-
-def nearest(word: str, known: Iterable[str], cutoff: float = 0.7) -> str | None:
-    # Only a mistake needs difflib, so a correct command does not pay to import it.
-    import difflib
-
-    return next(iter(difflib.get_close_matches(word[:80], list(known), 1, cutoff)), None)

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from cosched.core.errors import BadInputError
-from cosched.jobscript import values
 from cosched.jobscript.origin import shown
 from cosched.jobscript.slurm_arguments import HETEROGENEOUS
 from cosched.jobscript.slurm_options import ABBREVIABLE, SLURM_OPTIONS
+from cosched.spelling import nearest
 
 
 class Row(NamedTuple):
@@ -200,7 +200,7 @@ def _long_flag(
     if matches:
         choices = ", ".join(sorted(matches.values())[:6])
         raise BadInputError(f"{name} is ambiguous; write it in full: {choices}")
-    meant = values.nearest(name, rows, cutoff=0.8)
+    meant = nearest(name, rows, cutoff=0.8)
     advice = f"did you mean {meant}?" if meant else f"see {program} --help"
     raise BadInputError(f"{shown(name)} is not an option; {advice}")
 

@@ -1,0 +1,32 @@
+"""What a mistyped word was meant to be."""
+
+from collections.abc import Iterable
+
+# Comparing is quadratic, and no name is anywhere near this long.
+_MOST_CHARS = 80
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.7) -> str | None:
+    # Only a mistake needs difflib, so a correct command does not pay to import it.
+    import difflib
+
+    return next(iter(difflib.get_close_matches(word[:_MOST_CHARS], list(known), 1, cutoff)), None)
+
+
+def meant(word: str, known: Iterable[str]) -> str | None:
+    """A freer guess than `nearest`, for a word that is wrong whatever was meant."""
+    word = word[:_MOST_CHARS].lower()
+    names = {name.lower(): name for name in known}
+    # Two letters that have changed places count for too much in a short word.
+    swaps = (word[:n] + word[n + 1] + word[n] + word[n + 2 :] for n in range(len(word) - 1))
+    begun = [name for name in names if len(word) > 1 and name.startswith(word)]
+    guesses = [word, *swaps, *(begun if len(begun) == 1 else ())]
+    guess = next(filter(names.__contains__, guesses), None) or nearest(word, names, 0.65)
+    return None if guess is None else names[guess]
+
+
+def hint(word: str, known: Iterable[str], otherwise: str = "") -> str:
+    """The end of a message that refuses the word."""
+    if guess := meant(word, known):
+        return f"; did you mean {guess}?"
+    return otherwise and f"; {otherwise}"
