@@ -53,7 +53,9 @@ class Refusals:
 class Entry:
     """One call, until it is known what came of it."""
 
-    def __init__(self, user: User, peer: Peer | None, call: calls.Call | calls.PartCall | None = None) -> None:
+    def __init__(
+        self, user: User, peer: Peer | None, call: calls.Call | calls.PartCall | None = None
+    ) -> None:
         self.action, facts = _describe(call)
         self.facts: dict[str, object] = {"user": user.name, "uid": user.uid, "via": via(peer)}
         self.facts |= facts

@@ -114,7 +114,7 @@ class Changes:
             spec = self._prepared(call.spec, caller)
             spec = old_agents.kept_off(self._cluster, self._old_nodes, spec, call.payload, caller)
             job = submit(self._cluster, spec, caller, self._parents(spec.dependencies), now)
-            self.new_jobs[key] = NewJob(job.number, msgspec.msgpack.encode(call.payload))
+            self.new_jobs[key] = NewJob.of(job.number, caller.user.uid, call.payload)
             self._quota.count(job.record)
             entry.facts["job"] = job.number
         else:

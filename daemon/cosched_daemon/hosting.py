@@ -15,6 +15,7 @@ from cosched.net import calls
 from cosched.net.tickets import Asker
 from cosched_daemon import parts
 from cosched_daemon.part import Host, Part
+from cosched_daemon.store import Deposed
 
 Event = Literal["reported", "before_pass", "committed", "tick", "rebuilt", "reconfigured", "close"]
 
@@ -48,6 +49,16 @@ class Parts:
                 getattr(part, event)(*arguments)
             except Exception as error:
                 self._on_fault(f"{type(part).__name__}.{event} failed", error)
+
+    def close(self) -> None:
+        """A part that writes as it closes may find the daemon deposed. The others still close."""
+        for part in self._listeners["close"]:
+            try:
+                part.close()
+            except Deposed:
+                pass
+            except Exception as error:
+                self._on_fault(f"{type(part).__name__}.close failed", error)
 
     def answer(self, call: calls.PartCall, caller: Caller, asker: Asker, now: float) -> None:
         kind = self._answerers[type(call)]

@@ -45,6 +45,7 @@ class Retention:
             large = [(record.number,) for record in doomed if not _is_small(record)]
             with store.writing() as database:
                 database.execute_many("DELETE FROM jobs WHERE number = ?", numbers)
+                database.execute_many("DELETE FROM endings WHERE job = ?", numbers)
                 database.execute_many("DELETE FROM submit_keys WHERE job = ?", numbers)
                 database.execute_many("DELETE FROM tasks WHERE job = ?", plain)
                 database.execute_many("INSERT INTO leftovers VALUES (?)", large)

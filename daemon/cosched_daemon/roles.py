@@ -5,7 +5,7 @@ Only the leader listens for agents and gateways, which is how they find it.
 
 import logging
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import zmq
@@ -42,6 +42,7 @@ class Leader:
             router = stack.enter_context(closing(Router(settings.listen, key, settings.peers_dir)))
             local = stack.enter_context(closing(LocalServer(settings.socket)))
             standby_sign(settings.socket).unlink(missing_ok=True)
+            stack.callback(self._save_notes)
             self.server = Server(settings, store, router, local, config)
             stack.enter_context(closing(self.server))
             others = {source for source, _ in poller.sockets}
@@ -65,10 +66,15 @@ class Leader:
             if time.monotonic() >= self._epoch_ends_at:
                 self._epoch_ends_at = time.monotonic() + EPOCH_S
                 self._store.advance_epoch()
+            self._store.notes.tick()
             self._retention.tick(self.server.settings.keep_history, time.time())
         except StoreError as error:
             self._router.complain(str(error))
         self.server.tick()
+
+    def _save_notes(self) -> None:
+        with suppress(StoreError, Deposed):
+            self._store.notes.flush()
 
 
 class Standby:

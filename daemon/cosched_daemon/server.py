@@ -27,10 +27,9 @@ from cosched.net.keys import Peer
 from cosched.net.local import LocalServer, user_of
 from cosched.net.tickets import Asker
 from cosched.net.views import Pong, Reloaded
-from cosched_daemon import access, audit
+from cosched_daemon import access, audit, history
 from cosched_daemon.admission import FairQueue, Rates
 from cosched_daemon.changes import Changes
-from cosched_daemon.history import History
 from cosched_daemon.hosting import Parts, installed_parts
 from cosched_daemon.job_views import JobViews
 from cosched_daemon.mailer import Mailer
@@ -85,7 +84,6 @@ class Server:
         self._router = router
         self._local = local
         self._waiters = Waiters()
-        self._history = History(store)
         self._mailer = Mailer(settings.notify_command) if settings.notify_command else None
         self._rates = Rates()
         self._calls: FairQueue[_Incoming] = FairQueue()
@@ -111,7 +109,7 @@ class Server:
         self._parts.tell("tick", time.time())
 
     def close(self) -> None:
-        self._parts.tell("close")
+        self._parts.close()
         if self._mailer:
             self._mailer.close()
 
@@ -308,7 +306,8 @@ class Server:
             case calls.ListJobs():
                 asker.reply(Reply.of(views.page(call.after, call.ended_too)))
             case calls.FindJobs():
-                asker.reply(Reply.of(views.found(*self._history.find(call))))
+                found = history.find(self._cluster, self._store, call, calls.PAGE)
+                asker.reply(Reply.of(views.found(*found)))
             case calls.ListTasks():
                 asker.reply(Reply.of(views.task_page(call.job, call.first)))
             case calls.ShowArray():

@@ -10,9 +10,8 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -23,11 +22,14 @@ from cosched.core.job import Job, JobRecord, State, Task
 from cosched.core.node import NodeRecord
 from cosched.core.spec import JobId
 from cosched.net.calls import decode
-from cosched_daemon.database.base import ROWS_AT_ONCE, Database, Deposed, Row, StoreError
+from cosched_daemon.database.base import Database, Deposed, Row, StoreError, batches
 from cosched_daemon.database.migration import migrate
 from cosched_daemon.database.schema import FORMAT
 from cosched_daemon.database.sqlite import Sqlite
+from cosched_daemon.endings import Endings
+from cosched_daemon.notes import Notes
 from cosched_daemon.parents import Parents
+from cosched_daemon.payloads import NewJob, Payloads
 
 __all__ = ["FORMAT", "DamagedRecordError", "Deposed", "NewJob", "Store", "StoreError"]
 
@@ -55,11 +57,6 @@ class DamagedRecordError(StoreError):
     pass
 
 
-class NewJob(NamedTuple):
-    number: int
-    payload: bytes
-
-
 class Store:
     def __init__(self, path: Path, database: Database | None = None) -> None:
         """Opening begins a new epoch, and deposes whoever had the last.
@@ -69,6 +66,9 @@ class Store:
         if database is None:
             path.touch(mode=0o600)
         self._db = database or Sqlite(path)
+        self.notes = Notes(self._db, self.writing)
+        self.endings = Endings(self._db)
+        self.payloads = Payloads(self._db)
         self.cluster_id: str
         self.epoch: int
         # The time of the backup that it comes from, until an administrator has accepted that.
@@ -99,8 +99,12 @@ class Store:
             return
         if new_jobs and self.doubt:
             raise StoreError(f"no job can be submitted: {self.doubt}")
-        with self.writing():
-            self.put(effects, new_jobs)
+        try:
+            with self.writing():
+                self.put(effects, new_jobs)
+        except BaseException:
+            self.payloads.doubt_count()
+            raise
         self._changed = True
         if self.parents:
             self.parents.update(effects.jobs.values())
@@ -121,14 +125,15 @@ class Store:
         if new_jobs:
             keys = ((*key, job.number) for key, job in new_jobs.items())
             write("INSERT INTO submit_keys VALUES (?, ?, ?)", keys)
-            write("INSERT INTO payloads VALUES (?, ?)", new_jobs.values())
+            self.payloads.add(new_jobs)
             last = effects.jobs[max(job.number for job in new_jobs.values())]
             following = last.number + last.spec.numbers_taken
             self._db.execute("UPDATE cluster SET next_job = ?", following)
         jobs = effects.jobs.items()
         write(_PUT_JOB, ((n, int(job.ended_at is not None), _encode(job)) for n, job in jobs))
-        ended = ((number,) for number, job in jobs if job.ended_at is not None)
-        write("DELETE FROM payloads WHERE job = ?", ended)
+        if ended := [job for _, job in jobs if job.ended_at is not None]:
+            self.endings.add(ended)
+            self.payloads.remove([job.number for job in ended])
         tasks = effects.tasks.values()
         write(_PUT_TASK, ((t.id.job, t.id.task or 0, t.state.value, _encode(t)) for t in tasks))
         usage = effects.usage.items()
@@ -167,10 +172,10 @@ class Store:
     def open_jobs(self) -> dict[int, Job]:
         """The jobs that have not ended, and their parents. A damaged one is left out and named."""
         jobs = self._sound_jobs("SELECT number FROM jobs WHERE NOT ended")
+        self.payloads.count()
         self.parents = Parents(job.record for job in jobs.values())
-        ended = iter(sorted(self.parents.numbers() - jobs.keys()))
-        while numbers := list(islice(ended, ROWS_AT_ONCE)):
-            jobs |= self._sound_jobs(", ".join("?" * len(numbers)), *numbers)
+        for marks, numbers in batches(sorted(self.parents.numbers() - jobs.keys())):
+            jobs |= self._sound_jobs(marks, *numbers)
         return jobs
 
     def job(self, number: int) -> Job | None:
@@ -214,8 +219,7 @@ class Store:
         return self._decode(_TASK, rows[0][0], f"job {task_id}") if rows else None
 
     def payload(self, number: int) -> bytes | None:
-        rows = self._db.execute("SELECT payload FROM payloads WHERE job = ?", number)
-        return rows[0][0] if rows else None
+        return self.payloads.get(number)
 
     def job_with_key(self, uid: int, key: str) -> int | None:
         rows = self._db.execute("SELECT job FROM submit_keys WHERE uid = ? AND key = ?", uid, key)
@@ -240,7 +244,7 @@ class Store:
         if stored != [(self.epoch,)]:
             raise Deposed(f"another daemon has taken over {self._db.name}")
 
-    def _sound_jobs(self, numbers: str, *values: int) -> dict[int, Job]:
+    def _sound_jobs(self, numbers: str, *values: object) -> dict[int, Job]:
         """`numbers` is SQL. Two queries for them all, since each may be a round trip."""
         tasks: defaultdict[int, list[Row]] = defaultdict(list)
         for row in self._db.execute(f"{_TASKS} WHERE job IN ({numbers})", *values):

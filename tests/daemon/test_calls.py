@@ -1,5 +1,7 @@
 """Signals, singletons, the numbers of tasks, and finding jobs."""
 
+import time
+
 import pytest
 
 from cosched.config.settings import AccountSettings, QueueSettings
@@ -8,7 +10,8 @@ from cosched.core.alteration import Alteration
 from cosched.core.effects import Signal
 from cosched.core.errors import CoschedError
 from cosched.core.spec import ArraySpec, JobId
-from cosched_daemon import history
+from cosched.net import calls
+from cosched_daemon import endings, history
 from support.model import ADA, BOB, after, array
 
 
@@ -78,34 +81,28 @@ def test_each_of_an_arrays_tasks_is_in_one_set(daemon):
 
 
 def test_finding_jobs_reads_a_bounded_part_and_passes_over_old_history(daemon, monkeypatch):
-    monkeypatch.setattr(history, "PAGE", 3)
+    monkeypatch.setattr(calls, "PAGE", 3)
+    monkeypatch.setattr(history, "OPEN_AT_ONCE", 2)
+    monkeypatch.setattr(endings, "SEARCHED_AT_ONCE", 4)
     old = [daemon.add("old", hold=True) for _ in range(30)]
-    daemon.control("cancel", old[:4] + old[5:])
-    since = daemon.job(old[0]).ended_at + 0.001
+    daemon.control("cancel", old[:4] + old[5:-1])
+    since = time.time()
+    daemon.control("cancel", old[-1:])
     daemon.user = BOB.user
     daemon.add("café", hold=True)
-    pages, read, ask = [], daemon.store.records_after, daemon.call
-
-    def call(*arguments):
-        pages.append(0)
-        return ask(*arguments)
-
-    def records_after(*arguments, **options):
-        pages[-1] += 1
-        return read(*arguments, **options)
-
-    monkeypatch.setattr(daemon, "call", call)
-    monkeypatch.setattr(daemon.store, "records_after", records_after)
+    asked, ask = [], daemon.call
+    monkeypatch.setattr(daemon, "call", lambda *call: asked.append(call) or ask(*call))
 
     def found(**filters):
-        pages.clear()
+        asked.clear()
         return [int(job.id) for job in daemon.jobs(**filters)]
 
     assert found(ended_too=True, name="caf\udce9") == found(user="bob") == [31]
-    assert found(ended_too=True, user="nobody") == []
-    assert max(pages) == history.PAGES_READ
+    assert (found(ended_too=True, user="nobody"), len(asked)) == ([], 8)
     assert found(ended_too=True, user=ADA.user.name) == list(range(1, 31))
-    assert (found(ended_too=True, since=since), sum(pages)) == ([5, 31], 2)
+    assert (found(ended_too=True, since=since), len(asked)) == ([5, 30, 31], 1)
+    monkeypatch.setattr(endings, "RECENT_AT_ONCE", 1)
+    assert found(ended_too=True, since=since) == [5, 30, 31]
 
 
 def test_the_site_lists_the_default_queue_first(start):

@@ -10,18 +10,19 @@ import pytest
 
 from cosched.core.effects import Effects
 from cosched.core.fairshare import Usage
-from cosched.core.spec import JobId
+from cosched.core.spec import JobId, JobSpec
+from cosched.core.submit import submit
 from cosched.payload import Payload
-from cosched_daemon import retention
+from cosched_daemon import notes, retention
 from cosched_daemon.database import schema, transfer
 from cosched_daemon.database.sqlite import Sqlite
 from cosched_daemon.retention import Retention
 from cosched_daemon.store import FORMAT, Deposed, NewJob, Store, StoreError
-from support.model import after, array, hardware, request
+from support.model import ADA, BOB, after, array, hardware, request
 
 pytest_plugins = ["support.postgres"]
 
-FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format1.txt"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 DAY_S = 86_400
 
 
@@ -138,6 +139,69 @@ def test_a_jobs_script_and_environment_go_when_it_ends(model):
     assert model.store.payload(job) is None
 
 
+def test_a_users_jobs_share_a_script_and_an_environment_until_the_last_ends(place, model):
+    script, environment = b"true\n" * 100, {b"PATH": b"\xff" * 500}
+    payloads = [Payload(script=script, argv=(b"%d" % n,), environment=environment) for n in (1, 2)]
+    payloads += [Payload(argv=(b"true",), environment=environment)] * 2
+    for uid, payload in zip((7, 7, 7, 8), payloads, strict=True):
+        job = submit(model.cluster, JobSpec(name="job", hold=True), ADA, {}, 0)
+        new = NewJob.of(job.number, uid, payload)
+        model.store.commit(model.cluster.take_effects(), {(uid, str(job.number)): new})
+    held = model.store.payloads.bytes_of(7)
+    assert 1000 < held < 1200
+    model = place.model()
+    assert (count(place, "pieces"), model.store.payloads.bytes_of(7)) == (3, held)
+    for number, pieces_left in zip((1, 2, 3, 4), (3, 2, 1, 0), strict=True):
+        stored = msgspec.msgpack.decode(model.store.payload(number), type=Payload)
+        assert stored == payloads[number - 1]
+        model.control("cancel", number)
+        assert count(place, "pieces") == pieces_left
+    assert [model.store.payloads.bytes_of(uid) for uid in (7, 8)] == [0, 0]
+
+
+def test_a_piece_of_a_failed_commit_is_stored_by_the_next(model):
+    payload = Payload(script=b"true\n" * 100)
+    first, second = (model.job(model.submit(hold=True)).record for _ in range(2))
+    model.control("cancel", 2)
+    with pytest.raises(StoreError):
+        model.store.commit(Effects({1: first}), {(0, "a"): NewJob.of(1, 0, payload)})
+    second.ended_at = None
+    model.store.commit(Effects({2: second}), {(0, "b"): NewJob.of(2, 0, payload)})
+    assert msgspec.msgpack.decode(model.store.payload(2), type=Payload) == payload
+
+
+def test_notes_are_read_by_period_in_pages_and_pruned_in_steps(place, monkeypatch):
+    monkeypatch.setattr(notes, "PRUNED_AT_ONCE", 3)
+    kept = place.open().notes
+    written = [notes.Note(key, 1.7e9 + n / 8, b"%d" % n) for n in range(4) for key in ("\0", "b")]
+    for note in [written[0]._replace(record=b"replaced"), *written]:
+        kept.put("power", *note)
+    kept.put("other", "b", 0, b"")
+    assert kept.between("power", limit=3) == written[:3]
+    assert kept.between("power", after=written[2]) == written[3:]
+    assert kept.between("power", written[2].at, written[6].at, key="b") == written[3:6:2]
+    assert kept.between("power", key="b", after=written[3]) == written[5::2]
+    kept.delete("power", "b", written[-1].at)
+    kept.prune("power", before=written[4].at)
+    kept.tick()
+    assert count(place, "notes") == 5
+    kept.tick()
+    kept = place.open().notes
+    assert kept.between("power") == written[4:-1]
+    assert (kept.latest("power", "b"), kept.latest("power", "c")) == (written[5], None)
+    assert kept.latest("other", "b") == ("b", 0, b"")
+
+
+def test_endings_are_read_by_period_in_pages(model):
+    jobs = [model.submit() for _ in range(3)]
+    for job in reversed(jobs):
+        model.finish(job)
+    between = model.store.endings.between
+    third, second, first = between()
+    assert [first.job, second.job, third.job] == jobs
+    assert between(second.at, first.at) == between(after=third, limit=1) == [second]
+
+
 def test_a_damaged_record_is_set_aside_and_named(place, model, caplog):
     damaged, sound = model.submit(hold=True), model.submit(hold=True)
     dependent = model.submit(dependencies=after("afterok", damaged))
@@ -151,9 +215,9 @@ def test_a_damaged_record_is_set_aside_and_named(place, model, caplog):
 
 
 @pytest.fixture
-def released(place, tmp_path):
-    """The state that the first release stored, in `place`."""
-    stored = ast.literal_eval(FORMAT_1.read_text())
+def released(place, tmp_path, request):
+    """The state that a release stored, in `place`: by default, the first."""
+    stored = ast.literal_eval((FIXTURES / f"format{getattr(request, 'param', 1)}.txt").read_text())
     path = tmp_path / "released.db" if place.server else place.path
     with closing(sqlite3.connect(path)) as file, file:
         for statement in [*stored["schema"], *(f"PRAGMA {n} = {v}" for n, v in stored["pragmas"])]:
@@ -173,7 +237,8 @@ def released(place, tmp_path):
     return stored["rows"]
 
 
-def test_format_1_opens_whole(place, released, caplog):
+@pytest.mark.parametrize("released", [1, 2], indirect=True)
+def test_a_released_format_opens_whole(place, released, caplog):
     model = place.model()
     store = model.store
     model.check()
@@ -190,7 +255,11 @@ def test_format_1_opens_whole(place, released, caplog):
     assert msgspec.msgpack.decode(store.payload(7), type=Payload).environment[b"LANG"] == b"caf\xe9"
     assert store.job_with_key(0, "7") == 7
     for table, rows in released.items():
-        assert count(place, table) == len(rows)
+        assert count(place, table) == len(rows) + (table == "gaps")
+    assert store.endings.between() == [(store.record(job).ended_at, job) for job in (1, 2, 3)]
+    assert store.endings.search(0, "bob", "job", None, 9) == ([2], None)
+    each = len(store.payload(7))
+    assert [store.payloads.bytes_of(who.user.uid) for who in (ADA, BOB)] == [4 * each, each]
     assert "damaged" not in caplog.text
     model.connect("n1")
     model.finish(6)
@@ -205,6 +274,14 @@ def test_a_migration_first_makes_a_private_copy_in_the_old_format(place, release
         assert copy.format() == 1
         assert copy.execute("SELECT * FROM cluster") == released["cluster"]
     assert path.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("released", [2], indirect=True)
+def test_a_damaged_record_stops_no_migration(place, released):
+    place.execute("UPDATE jobs SET record = ? WHERE number IN (2, 7)", b"\xc1")
+    store = place.open()
+    assert [ended.job for ended in store.endings.between()] == [1, 3]
+    assert (7 in store.open_jobs(), count(place, "jobs")) == (False, 8)
 
 
 def test_no_migration_without_the_safety_copy(place, released):
@@ -249,7 +326,7 @@ def test_retention_keeps_what_is_recent_open_or_needed(place, model):
     model.control("cancel", child)
     model.now += 2 * DAY_S
     assert prune(model) == []
-    assert [count(place, table) for table in ("tasks", "submit_keys", "payloads")] == [0, 0, 0]
+    assert [count(place, table) for table in ("tasks", "submit_keys", "endings")] == [0, 0, 0]
     model.restart()
     assert model.submit() == long + 1
 

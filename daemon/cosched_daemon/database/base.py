@@ -8,6 +8,8 @@ from cosched.core.errors import CoschedError
 
 Row = tuple[Any, ...]
 ROWS_AT_ONCE = 1000
+# SQLite before 3.32 takes no more than 999 values in a statement.
+_VALUES_AT_ONCE = 512
 
 
 class StoreError(CoschedError):
@@ -24,6 +26,13 @@ class Deposed(BaseException):
     It must say nothing more from what it has in memory. No handler that turns errors into answers
     may catch this, so it is not an `Exception`.
     """
+
+
+def batches(values: Sequence[object]) -> Iterator[tuple[str, Sequence[object]]]:
+    """For `IN (...)`: the question marks, and their values."""
+    for start in range(0, len(values), _VALUES_AT_ONCE):
+        some = values[start : start + _VALUES_AT_ONCE]
+        yield ", ".join("?" * len(some)), some
 
 
 class Database(Protocol):

@@ -95,7 +95,7 @@ class Postgres:
             cursor = self._connection.execute(
                 query, given or None, prepare=None if given else False
             )
-            return cursor.fetchall() if cursor.description else []
+            return list(map(_unescaped, cursor.fetchall())) if cursor.description else []
 
     def execute_many(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
         remaining = map(_escaped, rows)
@@ -109,7 +109,7 @@ class Postgres:
     def scan(self, query: str) -> Iterator[list[Row]]:
         self.execute(f"DECLARE scan NO SCROLL CURSOR FOR {query}")
         while rows := self.execute(f"FETCH {ROWS_AT_ONCE} FROM scan"):
-            yield [tuple(map(_unescaped, row)) for row in rows]
+            yield rows
         self.execute("CLOSE scan")
 
     def transaction(self) -> AbstractContextManager[None]:
@@ -224,10 +224,12 @@ def _escaped(values: Sequence[object]) -> list[object]:
     return [value.translate(_ESCAPES) if isinstance(value, str) else value for value in values]
 
 
-def _unescaped(value: object) -> object:
-    if isinstance(value, str):
-        return re.sub("\x01([01])", lambda match: chr(int(match[1])), value)
-    return value
+def _unescaped(row: Row) -> Row:
+    return tuple([_restored(v) if isinstance(v, str) and "\x01" in v else v for v in row])
+
+
+def _restored(text: str) -> str:
+    return re.sub("\x01([01])", lambda match: chr(int(match[1])), text)
 
 
 def _one_line(error: psycopg.Error) -> str:

@@ -3,8 +3,10 @@
 A step that has been released never changes. Records are MessagePack maps of the core's structs.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+from cosched_daemon.database import backfill
 from cosched_daemon.database.base import Database, UnusableStateError
 
 
@@ -12,6 +14,7 @@ class Step(NamedTuple):
     # The tables that it adds, each with the columns that order its rows.
     tables: dict[str, str]
     statements: tuple[str, ...]
+    fill: Callable[[Database], None] = lambda _: None
 
 
 STEPS = [
@@ -56,6 +59,23 @@ STEPS = [
             "CREATE INDEX keys_of_jobs ON submit_keys (job)",
         ),
     ),
+    Step(
+        {"endings": "job", "pieces": "digest", "notes": "kind, key, at"},
+        (
+            """CREATE TABLE endings (job INTEGER PRIMARY KEY, ended_at DOUBLE PRECISION NOT NULL,
+                owner TEXT NOT NULL, name TEXT NOT NULL)""",
+            "CREATE INDEX endings_by_time ON endings (ended_at, job)",
+            # Scripts and environments that have been taken out of payloads.
+            "CREATE TABLE pieces (digest BLOB PRIMARY KEY, uid INTEGER, body BLOB NOT NULL)",
+            "ALTER TABLE payloads ADD COLUMN uid INTEGER",
+            "ALTER TABLE payloads ADD COLUMN script BLOB",
+            "ALTER TABLE payloads ADD COLUMN environment BLOB",
+            """CREATE TABLE notes (kind TEXT NOT NULL, key TEXT NOT NULL,
+                at DOUBLE PRECISION NOT NULL, record BLOB NOT NULL, PRIMARY KEY (kind, key, at))""",
+            "CREATE INDEX notes_by_time ON notes (kind, at, key)",
+        ),
+        backfill.to_format_3,
+    ),
 ]
 FORMAT = len(STEPS)
 
@@ -79,4 +99,5 @@ def build(database: Database, found: int, wanted: int) -> None:
     for step in STEPS[found:wanted]:
         for statement in step.statements:
             database.execute(statement)
+        step.fill(database)
     database.set_format(wanted)
