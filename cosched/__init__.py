@@ -1,7 +1,39 @@
 """A batch scheduler that packs CPU and GPU jobs onto the same nodes.
 
-The commands are the public interface. Every module of this package is internal.
+The public interface is the commands and the names in `__all__`, which docs/python.md describes.
+Every module of this package is internal.
 """
 
 __version__ = "0.2.0"
-__all__ = ["__version__"]
+__all__ = [
+    "Client",
+    "DeniedError",
+    "Error",
+    "Event",
+    "InputError",
+    "Job",
+    "Node",
+    "Options",
+    "UnreachableError",
+    "__version__",
+]
+
+# Every command imports this file, so it imports nothing: not even `typing`.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from cosched.api.client import Client
+    from cosched.api.errors import DeniedError, Error, InputError, UnreachableError
+    from cosched.api.options import Options
+    from cosched.api.results import Event, Job, Node
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'cosched' has no attribute {name!r}")
+        from cosched.api import client, errors, options, results
+
+        modules = errors, results, options, client
+        return next(vars(module)[name] for module in modules if name in vars(module))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

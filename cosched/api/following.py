@@ -1,0 +1,224 @@
+"""Follows the daemon's feed, and where that does not reach, reads the ends from its store.
+
+The feed's cursor is always taken before the store is read, so an end is in one or in both.
+"""
+
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from cosched.api.results import Event
+from cosched.client import OUTAGE_S, Client
+from cosched.core.errors import BadInputError, CoschedError, UnreachableError
+from cosched.core.spec import JobId
+from cosched.net import calls
+from cosched.net.feed import CLOCK_SLACK_S, Cursor, FeedPage, FollowJobs, Transition
+from cosched.net.views import JobView
+
+T = TypeVar("T")
+
+
+class _Follower:
+    """It starts to follow when it is made, not when it is first read."""
+
+    def __init__(self, client: Client, timeout_s: float | None) -> None:
+        if timeout_s is not None and not (isinstance(timeout_s, int | float) and timeout_s >= 0):
+            raise BadInputError(f"timeout_s is a number of seconds or None, not {timeout_s!r}")
+        self._client = client
+        self._timeout_s = timeout_s
+        self._deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
+        self._user = client.ping().caller.user.name
+        self._cursor = client.call(FollowJobs(), FeedPage).cursor
+        self._everyone = False
+        # It has had one last look after the deadline.
+        self._late = False
+        # For each array whose own end is yet to be told, the tasks whose ends have been.
+        self._told_tasks: dict[int, set[int]] = {}
+
+    def _is_wanted(self, job_id: JobId) -> bool:
+        """False once its end has been told."""
+        raise NotImplementedError
+
+    def _note_end(self, job_id: JobId) -> None:
+        if job_id.task is None:
+            self._told_tasks.pop(job_id.job, None)
+        else:
+            self._told_tasks.setdefault(job_id.job, set()).add(job_id.task)
+
+    def _catch_up(self, page: FeedPage) -> Iterator[Event]:
+        raise NotImplementedError
+
+    def _next_page(self) -> Iterator[Event]:
+        """An event's cursor never passes what is still to be told."""
+        left_s = max(0.0, self._deadline - time.monotonic())
+        call = FollowJobs(self._cursor, self._everyone, min(left_s, calls.PATIENCE_S))
+        page = self._patiently(partial(self._client.call, call, FeedPage))
+        if page.missed_since is not None:
+            yield from self._catch_up(page)
+        for each in page.transitions:
+            if each.in_bulk:
+                yield from self._dropped_tasks(each)
+            self._cursor = replace(page.cursor, position=each.position + 1, at=each.at)
+            if not each.in_bulk:
+                yield from self._told(each.id, each, each.at)
+        self._cursor = page.cursor
+        self._late = not left_s
+
+    def _patiently(self, action: Callable[[], T]) -> T:
+        left_s = self._deadline - time.monotonic()
+        try:
+            return self._client.persist(action, min(OUTAGE_S, left_s))
+        except UnreachableError as error:
+            if left_s < OUTAGE_S:
+                raise TimeoutError(f"{self._timeout_s} s have passed, and {error}") from None
+            raise
+
+    def _told(self, job_id: JobId, news: Transition | JobView, at: float) -> Iterator[Event]:
+        if self._is_wanted(job_id):
+            if news.state.final:
+                self._note_end(job_id)
+            cursor = self._cursor
+            yield Event(
+                id=str(job_id),
+                name=news.name,
+                user=news.user,
+                state=news.state.value,
+                reason=news.reason,
+                exit_code=news.exit_code,
+                at=at,
+                cursor=f"{cursor.cluster}:{cursor.spell}:{cursor.position}:{cursor.at!r}",
+            )
+
+    def _dropped_tasks(self, news: Transition) -> Iterator[Event]:
+        if self._follows_tasks_of(news.id.job):
+            sets = self._patiently(partial(self._client.array, news.id.job))
+            for index in _indices(sets.dropped):
+                yield from self._told(JobId(news.id.job, index), news, news.at)
+
+    def _follows_tasks_of(self, number: int) -> bool:
+        return self._is_wanted(JobId(number))
+
+    def _ends(self, views: Iterable[JobView], *, tasks_too: bool = True) -> Iterator[Event]:
+        for view in views:
+            job_id = JobId.parse(view.id)
+            if tasks_too and view.tasks and self._is_wanted(job_id):
+                sets = self._patiently(partial(self._client.array, job_id.job))
+                over = (*_indices(sets.ended), *_indices(sets.dropped))
+                tasks = filter(self._is_wanted, (JobId(job_id.job, index) for index in over))
+                yield from self._ends(self._shown(tasks))
+            if view.state.final:
+                yield from self._told(job_id, view, view.ended_at or self._cursor.at)
+
+    def _shown(self, ids: Iterable[JobId]) -> Iterator[JobView]:
+        rest = iter(ids)
+        while page := list(islice(rest, calls.PAGE)):
+            yield from self._patiently(partial(self._client.show, page))
+
+
+class NamedJobs(_Follower):
+    def __init__(
+        self, client: Client, timeout_s: float | None, ids: Sequence[JobId], *, tasks_too: bool
+    ) -> None:
+        super().__init__(client, timeout_s)
+        self._tasks_too = tasks_too
+        self._first_views = client.show(ids)
+        self._everyone = any(view.user != self._user for view in self._first_views)
+        # The daemon's own ids, since a task of Slurm's arrays may have been named by its number.
+        self._open = dict.fromkeys(JobId.parse(view.id) for view in self._first_views)
+
+    def __iter__(self) -> Iterator[Event]:
+        yield from self._ends(self._first_views, tasks_too=self._tasks_too)
+        while self._open:
+            if self._late:
+                first, others = next(iter(self._open)), len(self._open) - 1
+                jobs = f"job {first} and {others} more have" if others else f"job {first} has"
+                raise TimeoutError(f"{jobs} not ended within {self._timeout_s} s")
+            yield from self._next_page()
+
+    def _is_wanted(self, job_id: JobId) -> bool:
+        return job_id in self._open or (
+            self._tasks_too
+            and JobId(job_id.job) in self._open
+            and job_id.task not in self._told_tasks.get(job_id.job, ())
+        )
+
+    def _note_end(self, job_id: JobId) -> None:
+        super()._note_end(job_id)
+        self._open.pop(job_id, None)
+
+    def _follows_tasks_of(self, number: int) -> bool:
+        named = (each for each in self._open if each.job == number)
+        return any(self._tasks_too or each.task is not None for each in named)
+
+    def _catch_up(self, page: FeedPage) -> Iterator[Event]:
+        return self._ends(self._shown(list(self._open)), tasks_too=self._tasks_too)
+
+
+class AllJobs(_Follower):
+    def __init__(
+        self, client: Client, timeout_s: float | None, after: str | None, *, everyone: bool
+    ) -> None:
+        resumed = None if after is None else _parsed_cursor(after)
+        super().__init__(client, timeout_s)
+        self._everyone = everyone
+        # The ends that the feed or the store may tell of again, by number. Each has a time, on the
+        # daemon's clock, by which it had been stored.
+        self._told_jobs: OrderedDict[int, float] = OrderedDict()
+        self._catching_up: tuple[float, float] | None = None
+        self._cursor = resumed or self._cursor
+
+    def __iter__(self) -> Iterator[Event]:
+        while not self._late:
+            yield from self._next_page()
+            told, forgotten_at = self._told_jobs, self._cursor.at - 2 * CLOCK_SLACK_S
+            while told and next(iter(told.values())) < forgotten_at:
+                told.popitem(last=False)
+        raise TimeoutError(f"{self._timeout_s} s have passed")
+
+    def _is_wanted(self, job_id: JobId) -> bool:
+        number = job_id.job
+        return number not in self._told_jobs and job_id.task not in self._told_tasks.get(number, ())
+
+    def _note_end(self, job_id: JobId) -> None:
+        super()._note_end(job_id)
+        if job_id.task is None:
+            at, moment = self._catching_up or (self._cursor.at, time.monotonic())
+            self._told_jobs[job_id.job] = at + time.monotonic() - moment
+
+    def _catch_up(self, page: FeedPage) -> Iterator[Event]:
+        if page.pruned:
+            raise CoschedError(
+                "the cursor is older than the daemon's keep_history, so some ends may be gone; "
+                "list the jobs, and follow without `after`"
+            )
+        self._catching_up = page.cursor.at, time.monotonic()
+        user = None if self._everyone else self._user
+        after: int | None = 0
+        while after is not None:
+            call = calls.FindJobs(after, True, user, None, page.missed_since)
+            views, after = self._patiently(
+                partial(self._client.call, call, tuple[list[JobView], int | None])
+            )
+            yield from self._ends(views)
+        self._catching_up = None
+
+
+def _parsed_cursor(text: object) -> Cursor:
+    try:
+        return msgspec.convert(str(text).split(":"), Cursor, strict=False)
+    except msgspec.ValidationError:
+        raise BadInputError(f"{str(text)[:80]!r} is not an event's cursor") from None
+
+
+def _indices(bitset: bytes) -> Iterator[int]:
+    """Linear in its length, however many are set."""
+    for place, octet in enumerate(bitset):
+        if octet:
+            yield from (8 * place + bit for bit in range(8) if octet >> bit & 1)

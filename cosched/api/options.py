@@ -1,0 +1,146 @@
+"""A job's options as keywords. They become the words of `cosched submit`, for its one parser."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, TypedDict
+
+from cosched.core.errors import BadInputError
+from cosched.spelling import hint
+
+Text = str | os.PathLike[str]
+# Numbers are written as `str` writes them.
+Words = Sequence[Text | int | float]
+Ids = str | int | Iterable[str | int]
+
+
+class Options(TypedDict, total=False):
+    """Keywords of `Client.submit`. Each is the option of `cosched submit` that has its name.
+
+    None is the same as leaving one out.
+    """
+
+    #: What to run, which is one of: a program and its arguments, a script's path, a script's text.
+    command: Words | None
+    script: Text | None
+    shell: str | None
+    #: Words to put after the command, or the script's arguments.
+    args: Words | None
+
+    ranks: int | None
+    ranks_per_node: int | None
+    nodes: int | None
+    #: For each rank.
+    cores: int | None
+    gpus: float | None
+    mem: str | None
+    gpu_mem: str | None
+    gpu_model: str | None
+    exclusive: bool | None
+    #: "90s", "2h" or "HH:MM:SS".
+    time: str | timedelta | None
+
+    name: str | None
+    queue: str | None
+    account: str | None
+    priority: int | None
+    #: `range(100)`, or "1-100%10".
+    array: range | str | None
+    #: Start once these have succeeded.
+    after: Ids | None
+    hold: bool | None
+    requeue: bool | None
+    filler: bool | None
+    no_freeze: bool | None
+    preemptible: bool | None
+    comment: str | None
+
+    output: Text | None
+    error: Text | None
+    chdir: Text | None
+    #: Variables to set, beside those that the job gets anyway.
+    env: Mapping[str, str] | None
+    #: Any other options of `cosched submit`, as in `["--depend", "afterany:12"]`.
+    flags: Words | None
+
+
+_SWITCHES = frozenset({"exclusive", "hold", "requeue", "filler", "no_freeze", "preemptible"})
+_NOT_FLAGS = frozenset({"command", "script", "shell", "args"})
+
+
+def flags_of(options: Mapping[str, Any]) -> list[str]:
+    """The words that go before the command or the script."""
+    flags: list[str] = []
+    for name, value in options.items():
+        if name not in Options.__optional_keys__:
+            advice = hint(str(name), Options.__optional_keys__)
+            advice = advice or "; `flags` takes any option of `cosched submit`"
+            raise BadInputError(f"there is no option {name!r}{advice}")
+        if value is not None and name not in _NOT_FLAGS:
+            flags += _flags(name, value)
+    return flags
+
+
+def _flags(name: str, value: Any) -> list[str]:
+    flag = "--" + name.replace("_", "-")
+    if name in _SWITCHES:
+        if isinstance(value, str):
+            raise BadInputError(f"{name} is True or False, not text")
+        return [flag] if value else []
+    match name, value:
+        case "flags", _:
+            return words_of(value, name)
+        case "after", _:
+            return [f"{flag}={parent}" for parent in ids_of(value)]
+        case "env", _:
+            return [f"-v{variable}" for variable in _variables(value)]
+        case "time", timedelta():
+            return [f"{flag}={math.ceil(value.total_seconds())}s"]
+        case "time" | "mem" | "gpu_mem", int() | float():
+            example = "90s" if name == "time" else "4G"
+            raise BadInputError(f"{name}={value} needs a unit, as in {name}={example!r}")
+        case "array", range():
+            if not value:
+                raise BadInputError(f"array={value} is empty")
+            first, last = sorted((value[0], value[-1]))
+            return [f"{flag}={first}-{last}:{abs(value.step)}"]
+        case "array", int():
+            raise BadInputError(f"array takes indices, as in array=range({value})")
+    return [f"{flag}={word_of(value, name)}"]
+
+
+def _variables(env: object) -> list[str]:
+    """Their values go by way of the submitter's environment, and so need no quoting."""
+    if not isinstance(env, Mapping):
+        raise BadInputError("env takes a dict of variables")
+    for name, value in env.items():
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise BadInputError(f"env: {name!r} is not a variable's name")
+        if "\0" in word_of(value, f"env[{name!r}]"):
+            raise BadInputError(f"env[{name!r}] holds a NUL, which no program can take")
+    return list(env)
+
+
+def word_of(value: object, what: str) -> str:
+    if isinstance(value, str | bytes | os.PathLike):
+        return os.fsdecode(value)
+    # This admits numpy's numbers too.
+    if hasattr(value, "__float__") and not isinstance(value, bool | Iterable):
+        return str(value)
+    raise BadInputError(f"{what} takes text, a path or a number, not {type(value).__name__}")
+
+
+def words_of(values: object, what: str) -> list[str]:
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        advice = "; shell= takes a line for a shell, and script= a script's path"
+        raise BadInputError(
+            f"{what} is a list of words, not {type(values).__name__}"
+            + (advice if what == "a command" else "")
+        )
+    return [value if type(value) is str else word_of(value, what) for value in values]
+
+
+def ids_of(ids: Ids) -> list[str]:
+    several = isinstance(ids, Iterable) and not isinstance(ids, str | bytes)
+    return words_of(ids if several else [ids], "a job's id")
