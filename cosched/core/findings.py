@@ -4,6 +4,7 @@ from cosched.core import lifecycle, parting
 from cosched.core.cluster import Cluster
 from cosched.core.job import State, Task
 from cosched.core.node import Node
+from cosched.core.request import WHOLE_GPU
 from cosched.core.slack import Slack
 from cosched.core.units import format_duration
 
@@ -17,6 +18,12 @@ def slack_reported(cluster: Cluster, node: Node, slack: Slack, now: float) -> No
     for attempt, at, sentence in slack.events:
         if tenant := node.tenants.get(attempt):
             cluster.note(tenant.task, sentence, at)
+    for uuid, idle in slack.idle_gpus.items():
+        for attempt in idle.holders:
+            if (tenant := node.tenants.get(attempt)) and not tenant.share.filling:
+                since = max(now - idle.idle_s, tenant.task.started_at or 0)
+                gpus = tenant.share.gpu_milli.get(uuid, 0) / WHOLE_GPU
+                tenant.task.own_trail().add_idle(uuid, since, now, gpus)
     for harm in slack.harms:
         parting.harm_found(cluster, node, harm, now)
     if limit_s := cluster.policy.slack.end_idle_gpu_jobs_after_s:

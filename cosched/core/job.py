@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from cosched.core.attempt import AttemptId, Measured, Share
 from cosched.core.spec import Dependency, JobId, JobSpec
+from cosched.core.trail import Holding, PastAttempt, Trail
 
 
 class State(StrEnum):
@@ -89,6 +90,32 @@ class Task(Struct, omit_defaults=True):
     measured: Measured | None = None
     # The latest decisions that measurements led to, over all its attempts: a time and a sentence.
     events: tuple[tuple[float, str], ...] = ()
+    # Over all its attempts.
+    trail: Trail | None = None
+
+    def own_trail(self) -> Trail:
+        self.trail = self.trail or Trail()
+        return self.trail
+
+    def as_attempt(self, ended_at: float) -> PastAttempt:
+        """Its latest, up to that time."""
+        started_at = self.started_at or 0
+        filling = self.shares[0].filling
+        return PastAttempt(
+            started_at,
+            max(started_at, ended_at),
+            tuple(map(Holding.of, self.shares)),
+            self.frozen_for(ended_at),
+            self.running_for(ended_at) if filling else self.filled_s,
+            self.measured,
+        )
+
+    def shelve_attempt(self, ended_at: float) -> None:
+        """Call when it is requeued, before its shares are cleared."""
+        trail = self.own_trail()
+        trail.add_attempt(self.as_attempt(ended_at))
+        for freeze in self.freezes:
+            trail.add_freeze(*freeze)
 
     def note(self, at: float, sentence: str) -> bool:
         """False if that is no news."""
@@ -101,6 +128,8 @@ class Task(Struct, omit_defaults=True):
 
     def end_freeze(self, now: float) -> None:
         if self.frozen_at is not None:
+            for freeze in self.freezes[:-9]:
+                self.own_trail().add_freeze(*freeze)
             self.freezes = (*self.freezes[-9:], (self.frozen_at, max(0, now - self.frozen_at)))
             self.frozen_s, self.frozen_at = self.frozen_for(now), None
 

@@ -25,6 +25,7 @@ def start(
         node_faults=earlier.node_faults,
         stranded_gpu_s=earlier.stranded_gpu_s,
         events=earlier.events,
+        trail=earlier.trail,
         shares=shares,
         occupied={share.node for share in shares},
         started_at=now,
@@ -102,6 +103,7 @@ def vacate(cluster: Cluster, node: Node, attempt: AttemptId, ending: Ending, now
     assert task.verdict is not None
     job.running -= 1
     if task.verdict is State.PENDING:
+        task.shelve_attempt(now - ending.age_s)
         task.state, task.verdict = State.PENDING, None
         task.shares, task.exit_code, task.started_at = (), None, None
         job.waiting |= task.bit

@@ -17,6 +17,7 @@ class Stranding:
             since, culprits = self._open.pop(node, (now, []))
             for task, gpus in culprits:
                 task.stranded_gpu_s += gpus * max(0, now - since)
+                task.own_trail().add_stranded(node.record.name, since, now, gpus)
             if node.room.gpu_milli and (stranded := node.room.stranded_gpus):
                 firm = [t for t in node.tenants.values() if not t.freezable and t.held_cores]
                 firm = (

@@ -101,7 +101,7 @@ class Simulation:
         self._ends: list[tuple[float, int, AttemptId]] = []
         # Started, and not yet reported as running. No job is frozen in the instant that it starts.
         self._unreported: list[tuple[str, AttemptId]] = []
-        self._ended: list[Task] = []
+        self._ended: dict[str, Task] = {}
         self._callers: dict[str, Caller] = {}
 
     def run(self, progress: Progress) -> Outcome:
@@ -119,7 +119,10 @@ class Simulation:
                 self._submit(arrivals.pop(), now)
             self.settle(now)
         assert not self.cluster.jobs, "a job that fits was never started"
-        self._outcome.stranded_gpu_s = sum(task.stranded_gpu_s for task in self._ended)
+        for job_id, task in self._ended.items():
+            self._outcome.stranded_gpu_s += task.stranded_gpu_s
+            if task.trail and task.trail.stranded:
+                self._outcome.stranded[job_id] = task.trail.stranded.spans()
         return self._outcome
 
     def settle(self, now: float) -> None:
@@ -185,7 +188,7 @@ class Simulation:
             return  # It was frozen after this end was expected.
         self._close_stretch(run, now)
         del self._runs[attempt]
-        self._ended.append(run.task)
+        self._ended[run.traced.id] = run.task
         news = Inventory(ended=((attempt, Ending("exited", 0)),))
         for share in reversed(run.shares):
             self._tell(share.node, news, now)
