@@ -10,6 +10,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from cosched.core.errors import BadInputError
+from cosched.core.objective import Objective, Slowdown
 from cosched.core.policy import Policy
 from cosched.core.slack import Rules
 from cosched.core.spec import MAX_PRIORITY, MIN_PRIORITY
@@ -97,6 +98,8 @@ class QueueSettings(Struct, frozen=True, kw_only=True):
     no_freeze: bool = False
     preemptible: bool = False
     filler: bool = False
+    objective: Objective | None = None
+    max_slowdown: Slowdown | None = None
 
 
 class AccountSettings(Struct, frozen=True, kw_only=True):
@@ -133,6 +136,7 @@ class DaemonSettings(Struct, frozen=True, kw_only=True):
     end_idle_gpu_jobs_after: Duration | None = None
     interference_guard: bool = True
     interference_margin_percent: Annotated[float, Meta(gt=0, lt=100)] = 5
+    gpu_profiles: Path | None = None
     notify_command: Path | None = None
     queues: tuple[QueueSettings, ...] = ()
     accounts: tuple[AccountSettings, ...] = ()
@@ -179,6 +183,9 @@ class AgentSettings(Struct, frozen=True, kw_only=True):
     max_memory: Memory | None = None
     foreign_gpu_memory: Mebibytes = Mebibytes(1024)
     mps_pipe_dir: Path | None = None
+    gpu_power_limits: bool = False
+    gpu_power_model: Path | None = None
+    powercap_dir: Path = Path("/sys/class/powercap")
     prolog: Path | None = None
     epilog: Path | None = None
     hook_timeout: Duration = Duration(300)
