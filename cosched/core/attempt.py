@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cosched.core.energy import Energy, energy_over
 from cosched.core.hardware import Device
 from cosched.core.spec import JobId
 
@@ -39,6 +40,9 @@ class Share(Struct, frozen=True, kw_only=True, omit_defaults=True):
     devices: tuple[Device, ...] = ()
     # Only the memory is its own. The cores and GPUs are other jobs', or nobody's.
     filling: bool = False
+    # For each of its GPUs, and how many times its walltime it may take under that limit.
+    power_limit_w: int | None = None
+    stretch: float = 1
 
 
 # `stuck` means that a process has outlived SIGKILL for a long time.
@@ -67,12 +71,14 @@ class Measured(Struct, frozen=True, kw_only=True, omit_defaults=True):
     peak_gpu_memory_mib: int | None = None
     # How many of its devices it ever computed on.
     gpus_used: int | None = None
+    energy: Energy | None = None
 
     def beside(self, other: "Measured", gpus: int, other_gpus: int) -> "Measured":
         """Over the nodes of both, which hold these many GPUs."""
         cores = _both(add, self.peak_cores, other.peak_cores)
+        energy = energy_over(self.energy, gpus, other.energy, other_gpus)
         if not (gpus and other_gpus):
-            return replace(self if gpus else other, peak_cores=cores)
+            return replace(self if gpus else other, peak_cores=cores, energy=energy)
 
         def mean(mine: float, theirs: float) -> float:
             return (mine * gpus + theirs * other_gpus) / (gpus + other_gpus)
@@ -84,6 +90,7 @@ class Measured(Struct, frozen=True, kw_only=True, omit_defaults=True):
             ),
             peak_gpu_memory_mib=_both(max, self.peak_gpu_memory_mib, other.peak_gpu_memory_mib),
             gpus_used=_both(add, self.gpus_used, other.gpus_used),
+            energy=energy,
         )
 
 

@@ -17,6 +17,7 @@ from cosched.core.fairshare import FairShare, Usage
 from cosched.core.fragmentation import Mix
 from cosched.core.job import Job, Kind, Task
 from cosched.core.node import Clash, Node, Tenant
+from cosched.core.objective import Forecast, Offer
 from cosched.core.policy import Policy
 from cosched.core.pool import Pool
 from cosched.core.queue import Queue
@@ -48,6 +49,9 @@ class Cluster:
         # Whether a request fits `installed`, with and without a GPU's reserve on each node.
         self.feasible: set[Request] = set()
         self.needs_reserve: dict[Request, bool] = {}
+        # For `gpu_choice`. The driver supplies the forecast.
+        self.gpu_offers: dict[Request, Offer] = {}
+        self.gpu_forecast: Forecast | None = None
         # Every tenant, by when its walltime ends and then by arrival.
         self.endings: list[tuple[float, int, Tenant]] = []
         self.frozen: dict[Tenant, None] = {}
@@ -188,6 +192,7 @@ class Cluster:
         self._surveyed = True
         self.feasible.clear()
         self.needs_reserve.clear()
+        self.gpu_offers.clear()
         machines = [node.record.hardware for node in self.nodes.values()]
         models = Counter(gpu.model for each in machines for gpu in each.gpus)
         self.fair_share.totals = (

@@ -27,6 +27,8 @@ class Gpu(Struct, frozen=True, kw_only=True, omit_defaults=True):
     near_cores: tuple[CoreId, ...] = ()
     # For a MIG instance, the UUID of the device that it is part of.
     mig_parent: str | None = None
+    # Its lowest power limit and its usual one, where the site lets cosched set them.
+    power_range_w: tuple[int, int] | None = None
 
 
 class Device(Struct, frozen=True):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from cosched.core.objective import Objective
 from cosched.core.slack import Rules
 
 DEFAULT_QUEUE = "default"
@@ -21,6 +22,8 @@ class QueueRules:
     no_freeze: bool = False
     preemptible: bool = False
     filler: bool = False
+    objective: Objective | None = None
+    max_slowdown: float | None = None
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ reservation. GPU jobs work around the CPU queue's only when they would otherwise
 """
 
 import math
+from functools import partial
 
-from cosched.core import backfill, dependencies, filling, lending, parting, starting
+from cosched.core import backfill, dependencies, filling, gpu_choice, lending, parting, starting
 from cosched.core.backfill import Reservation
 from cosched.core.cluster import Cluster
 from cosched.core.job import Job
@@ -171,20 +172,21 @@ class _Pass:
         for respected in self._courtesies(first, firm):
             outlasted = self._outlasted(job, respected)
             others = [r for r in respected if first and r is self._plans.get(False)]
-            parts = starting.find_room(
+            find = partial(
+                starting.find_room,
                 cluster,
                 self.views,
-                shape,
-                self._now,
-                outlasted,
-                others,
+                now=self._now,
+                outlasted=outlasted,
+                undisturbed=others,
                 reserve=reserve,
                 preferred=job.spec.preferred_hosts,
             )
-            if parts:
+            if parts := find(shape):
                 break
         else:
             return False
+        parts = gpu_choice.best_room(cluster, job, shape, self._now, find) or parts
         starting.start(cluster, job, parts, outlasted, self._now)
         self._queue.tidy(shape, job)
         self._starts_left -= 1

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 from cosched.core.errors import BadInputError
+from cosched.core.objective import Objective, Slowdown
 from cosched.core.request import Count, Label, Request
 from cosched.core.units import MAX_DURATION_S
 
@@ -130,6 +131,9 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Fillers may run on its GPUs while it leaves them idle.
     lend_gpus: bool = False
     no_freeze: bool = False
+    # What its GPU model and power limit are chosen for. Without these, its queue's hold.
+    objective: Objective | None = None
+    max_slowdown: Slowdown | None = None
     queue: Label | None = None
     account: Label | None = None
     comment: Text = ""

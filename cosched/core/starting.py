@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
-from cosched.core import clashes, lending, lifecycle
+from cosched.core import clashes, gpu_choice, lending, lifecycle
 from cosched.core.backfill import Reservation, narrow, narrowed_by
 from cosched.core.binding import choose_gpus, make_share
 from cosched.core.cluster import Cluster
@@ -80,7 +80,10 @@ def start(
         lending.make_way(cluster, node, [gpu for gpu, _ in gpus], cores, now)
         shares.append(make_share(node, room, here, gpus, job.spec.request.exclusive))
         lending.displace(cluster, shares[-1], task_id, now)
-    task = lifecycle.start(cluster, job, task_id, tuple(shares), now)
+    task = lifecycle.start(
+        cluster, job, task_id, gpu_choice.limited(cluster, job, shares, now), now
+    )
+    gpu_choice.explain(cluster, job, task, now)
     for reservation in outlasted:
         for name in by_node:
             reservation.outlasted_by(cluster.nodes[name].tenants[task.attempt])

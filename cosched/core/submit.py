@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from cosched.core import dependencies
+from cosched.core import dependencies, gpu_choice
 from cosched.core.cluster import MAX_REMEMBERED_SHAPES, Cluster
 from cosched.core.errors import BadInputError, CoschedError
 from cosched.core.job import Caller, Job, JobRecord, fill_obstacle
@@ -44,7 +44,7 @@ def vet(cluster: Cluster, spec: JobSpec, caller: Caller) -> JobSpec:
         raise BadInputError(
             f"the job could never start: {never_fits(cluster.installed, spec.request)}"
         )
-    return spec
+    return gpu_choice.within_slowdown(cluster, spec, caller.user.name)
 
 
 def observe(cluster: Cluster, job: Job) -> None:
