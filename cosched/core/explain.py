@@ -151,6 +151,11 @@ class Explainer:
         some_are_out = len(rooms) < len(cluster.nodes) or withheld
         if some_are_out and not backfill.reserve(cluster, self._views, shape, self._now):
             states = Counter(node.state for node in cluster.nodes.values() if node.state != "up")
+            if states["starting"]:
+                return (
+                    "nodes starting",
+                    f"it waits for {plural(states['starting'], 'node')} to start",
+                )
             out = [f"{plural(count, 'node')} {state}" for state, count in states.items()]
             faulty = sum(len(node.gpu_faults) for node in cluster.nodes.values())
             out += [f"{plural(faulty, 'GPU')} faulty"] * bool(faulty)

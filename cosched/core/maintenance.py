@@ -22,6 +22,8 @@ def maintain(
     for name in names:
         if name not in cluster.nodes:
             raise BadInputError(f"there is no node {name!r}; `cosched status` lists them")
+        if verb == "remove" and cluster.nodes[name].state in ("starting", "stopping"):
+            raise CoschedError(f"{name} is {cluster.nodes[name].state}; drain it, and wait")
         if verb == "remove" and cluster.nodes[name].connected:
             raise CoschedError(f"{name} is still connected; drain it and stop its agent first")
     for node in [cluster.nodes[name] for name in dict.fromkeys(names)]:
@@ -40,4 +42,6 @@ def _remove(cluster: Cluster, node: Node, caller: Caller, now: float) -> None:
     ending = Ending("lost", message=f"{caller.user.name} removed the node")
     for attempt in list(node.tenants):
         lifecycle.vacate(cluster, node, attempt, ending, now)
-    cluster.uninstall(node.record.name)
+    # An elastic node has yet to be stopped, and goes only with its pool.
+    if node.record.lease is None:
+        cluster.uninstall(node.record.name)

@@ -9,6 +9,7 @@ from cosched.core.attempt import AttemptId, Share
 from cosched.core.cores import Topology
 from cosched.core.hardware import Hardware
 from cosched.core.job import Job, Kind, Task
+from cosched.core.lease import Lease
 from cosched.core.request import WHOLE_GPU, milli_holding
 from cosched.core.room import Room
 from cosched.core.slack import Slack
@@ -33,6 +34,7 @@ class NodeRecord(Struct, omit_defaults=True):
     drain_reason: str | None = None
     # Those found here. They hold for every node.
     clashes: tuple[Clash, ...] = ()
+    lease: Lease | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -131,9 +133,12 @@ class Node:
 
     @property
     def state(self) -> str:
+        power = self.record.lease.power if self.record.lease else "on"
+        if power in ("off", "starting", "stopping"):
+            return power
         if not self.connected:
             return "unreachable"
-        if self.record.drain_reason is not None:
+        if self.record.drain_reason is not None or power == "retiring":
             return "draining" if self.tenants else "drained"
         return "cleaning" if self.strays else "up"
 
