@@ -123,6 +123,7 @@ class DaemonSettings(Struct, frozen=True, kw_only=True):
     personal: bool = False
     max_requests_per_second: Annotated[int, Meta(ge=1, le=10**9)] = 2000
     max_queued_jobs: Annotated[int, Meta(ge=1)] = 200_000
+    max_queued_size: Memory = Memory(4 << 10)
     default_memory_per_core: Memory | None = None
     default_time: Duration | None = None
     grace: Duration = Duration(10)
