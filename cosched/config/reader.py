@@ -78,7 +78,10 @@ _PARSERS: dict[type, tuple[Callable[[str], Any], str]] = {
 
 
 def read_settings(path: Path, kind: type[S]) -> S:
-    text = read_text(path)
+    return parse_settings(read_text(path), path, kind)
+
+
+def parse_settings(text: str, path: Path, kind: type[S]) -> S:
     table = _parse(path, text)
 
     def refuse(place: Place, problem: str) -> BadInputError:
@@ -117,6 +120,10 @@ def read_text(path: Path) -> str:
         ) from None
     except OSError as error:
         raise BadInputError(f"cannot read {path}: {error.strerror}") from None
+    return decode_text(data)
+
+
+def decode_text(data: bytes) -> str:
     if data.startswith((b"\xff\xfe", b"\xfe\xff")):
         text = data.decode("utf-16", errors="replace")
     else:
