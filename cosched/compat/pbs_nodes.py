@@ -15,6 +15,7 @@ from cosched.core.units import format_size
 from cosched.net.views import NodeView
 
 _OUT_OF_SERVICE = {"unreachable": "down", "draining": "offline", "drained": "offline"}
+_OUT_OF_SERVICE |= dict.fromkeys(("off", "starting", "stopping"), "down")
 # What Torque's `pbsnodes -l` may be followed by.
 _LISTED = {
     "all": ("free", "job-busy", "offline", "down"),

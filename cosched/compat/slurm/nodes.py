@@ -15,8 +15,10 @@ SHORT_STATES = {
     "draining": "drng",
     "drained": "drain",
     "down*": "down*",
+    **{state: state for state in ("idle~", "idle#", "idle%")},
 }
 _RENAMED = {"unreachable": "down*", "cleaning": "completing"}
+_RENAMED |= {"off": "idle~", "starting": "idle#", "stopping": "idle%"}
 
 
 def state(node: NodeView) -> str:
