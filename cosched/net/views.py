@@ -179,6 +179,8 @@ class NodeView(Struct, frozen=True, kw_only=True):
     # Its agent's, while that is connected, and the protocol that it speaks with the daemon.
     version: str | None = None
     protocol: int | None = None
+    # The elastic pool that starts and stops it.
+    pool: str | None = None
 
 
 class ClusterView(Struct, frozen=True):

@@ -49,7 +49,7 @@ def cluster_view(
 
 
 def _node_view(cluster: Cluster, node: Node, session: Session | None, ready_gpus: int) -> NodeView:
-    hardware = node.record.hardware
+    hardware, lease = node.record.hardware, node.record.lease
     usage = session.usage if session else NodeUsage()
     jobs = []
     letters: dict[int, str] = {}
@@ -107,7 +107,8 @@ def _node_view(cluster: Cluster, node: Node, session: Session | None, ready_gpus
     return NodeView(
         name=node.record.name,
         state=node.state,
-        reason=node.record.drain_reason or strays,
+        reason=node.record.drain_reason or strays or (lease.note if lease else ""),
+        pool=lease.pool if lease else None,
         emulated=hardware.emulated,
         cores=len(cores),
         cores_allocated=len(letters),

@@ -15,6 +15,7 @@ from cosched.core.job import Caller
 from cosched.net import calls, link
 from cosched.net.tickets import Asker
 from cosched_daemon.job_views import JobViews
+from cosched_daemon.router import Router
 from cosched_daemon.sessions import Sessions
 from cosched_daemon.store import Store
 
@@ -27,6 +28,7 @@ class Host:
     cluster: Cluster
     store: Store
     sessions: Sessions
+    router: Router
     # Makes a change in the next turn, as the administrator, and tells the asker after its commit.
     request: Callable[[calls.Change, Asker], None]
 

@@ -40,6 +40,9 @@ class Sender(NamedTuple):
 
 class Router:
     def __init__(self, address: str, key: KeyPair, peers_dir: Path) -> None:
+        self.public_key = key.public
+        # Admitted beside the folder's keys: those made for elastic nodes, while they are on.
+        self.guests: dict[bytes, Peer] = {}
         self._peers_dir = peers_dir
         self._peers_version: int | None = None
         self._muffler = Muffler("warnings")
@@ -85,7 +88,7 @@ class Router:
                 route, body, *_ = self._socket.recv_multipart(zmq.DONTWAIT, copy=False)
                 key_hex, serial = str(body["User-Id"]).split()
                 key = bytes.fromhex(key_hex)
-                peer = self._peers.get(key)
+                peer = self._peers.get(key) or self.guests.get(key)
                 if peer is None:
                     self._refusals.record("connect", link.REVOKED, key=key.hex())
                     self.send(route.bytes, link.Refused(link.REVOKED))
@@ -112,7 +115,7 @@ class Router:
         return True
 
     def admits(self, sender: Sender) -> bool:
-        return self._peers.get(sender.key) == sender.peer
+        return (self._peers.get(sender.key) or self.guests.get(sender.key)) == sender.peer
 
     def reload_peers(self) -> None:
         """Cheap unless a file has been added to the folder, replaced or removed."""
@@ -155,7 +158,7 @@ class Router:
                 version, sequence, _, host, _, mechanism, *credentials = request
                 key = credentials[0] if mechanism == b"CURVE" else b""
                 self.reload_peers()
-                if key in self._peers:
+                if key in self._peers or key in self.guests:
                     self._admitted += 1
                     verdict = [b"200", b"OK", f"{key.hex()} {self._admitted}".encode()]
                 else:

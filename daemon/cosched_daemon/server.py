@@ -95,7 +95,7 @@ class Server:
         self._paused_ticks = 0
         self._load(settings)
         self._sessions = Sessions(self._cluster, router, store, settings)
-        self._host = Host(settings, self._cluster, store, self._sessions, self._request)
+        self._host = Host(settings, self._cluster, store, self._sessions, router, self._request)
         self._parts = Parts(installed_parts(), self._host, self._log_fault)
         self._sessions.on_report = partial(self._parts.tell, "reported")
 
