@@ -56,6 +56,9 @@ class JobView(Struct, frozen=True, kw_only=True):
     # It is running as a filler: its cores and GPUs are not its own.
     filling: bool = False
     requeue: bool = False
+    # Its own, and not its queue's.
+    objective: str | None = None
+    max_slowdown: float | None = None
     comment: str = ""
     dependencies: tuple[Dependency, ...] = ()
     priority: int

@@ -258,6 +258,8 @@ class JobViews:
             preemptible=spec.preemptible,
             filler=spec.filler,
             requeue=spec.requeue,
+            objective=spec.objective,
+            max_slowdown=spec.max_slowdown,
             comment=spec.comment,
             dependencies=spec.dependencies,
             begin_at=spec.begin_at,

@@ -21,6 +21,8 @@ def policy_of(settings: DaemonSettings) -> Policy:
                 no_freeze=queue.no_freeze,
                 preemptible=queue.preemptible,
                 filler=queue.filler or queue.name == FILLER_QUEUE,
+                objective=queue.objective,
+                max_slowdown=queue.max_slowdown,
             )
             for queue in settings.queues
         },
