@@ -49,6 +49,8 @@ def show(submission: Submission) -> None:
         "mail": spec.mail and ", ".join(sorted(spec.mail.events)),
         "mail to": spec.mail and ", ".join(spec.mail.addresses),
         "comment": spec.comment,
+        "objective": spec.objective,
+        "slowdown": spec.max_slowdown and f"{spec.max_slowdown:g} times at most",
         "traits": ", ".join(text for field, text in _TRAITS.items() if getattr(spec, field)),
         "directory": os.fsdecode(spec.workdir),
         "variables": "a login shell's" if payload.login else "yours",

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from cosched.cli.table import align, known, known_size
 from cosched.core.attempt import Share
+from cosched.core.energy import describe_energy
 from cosched.core.job import State
 from cosched.core.request import whole_gpus
 from cosched.core.units import format_duration, format_size, plural
@@ -39,6 +40,8 @@ def particulars(job: JobView) -> Iterator[str]:
     if job.cpu_s is not None and job.peak_memory_mib:
         peak = format_size(job.peak_memory_mib)
         yield f"It used {job.cpu_s:.1f} s of CPU, and {peak} of memory at its peak."
+    if job.measured and job.measured.energy:
+        yield describe_energy(job.measured.energy, has_gpus=bool(job.gpus))
     if job.events:
         yield "Events:"
     for at, sentence in sorted(job.events, key=lambda event: event[0]):
@@ -66,6 +69,7 @@ def _share(share: Share) -> str:
         f"{borrowed}core{'s' * (len(share.cores) > 1)} {format_cpu_list(share.cores)}",
         format_size(share.memory_mib),
         *([plural(gpus, f"{borrowed}GPU")] if gpus else []),
+        *([f"a limit of {share.power_limit_w} W a GPU"] if share.power_limit_w else []),
         *(device.id for device in share.devices),
     ]
     return ", ".join(parts)

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from cosched.core.objective import Objective
 from cosched.core.spec import MAX_WARNINGS, ArraySpec, Dependency, DependencyKind, WarningSignal
 from cosched.jobscript.origin import Origin
 from cosched.jobscript.site import Implied, SiteMap
@@ -43,6 +44,8 @@ class Settings(Struct, kw_only=True):
     no_fillers: bool = False
     lend_gpus: bool = False
     no_freeze: bool = False
+    objective: Objective | None = None
+    max_slowdown: float | None = None
     preemptible: bool = False
     warning_signal: WarningSignal | None = None
     # Slurm takes a signal that is due before the job starts, so such a one is put off.

@@ -112,6 +112,8 @@ def parse_submission(
         no_fillers=settings.no_fillers,
         lend_gpus=settings.lend_gpus,
         no_freeze=settings.no_freeze,
+        objective=settings.objective,
+        max_slowdown=settings.max_slowdown,
         preemptible=settings.preemptible,
         queue=settings.queue,
         account=settings.account or settings.project,

@@ -5,6 +5,7 @@ import signal
 from typing import get_args
 
 from cosched.core.errors import BadInputError
+from cosched.core.objective import MAX_SLOWDOWN, OBJECTIVES, Objective
 from cosched.core.request import MAX_COUNT, WHOLE_GPU
 from cosched.core.spec import (
     MAX_ARRAY_INDEX,
@@ -45,6 +46,22 @@ def count(text: str) -> int:
 
 def priority(text: str) -> int:
     return integer(text, MIN_PRIORITY, MAX_PRIORITY)
+
+
+def objective(text: str) -> Objective:
+    for known in OBJECTIVES:
+        if known == text.strip().lower():
+            return known
+    raise BadInputError(f"{shown(text)} is not one of {', '.join(OBJECTIVES)}")
+
+
+def slowdown(text: str) -> float:
+    """A factor, or the percentage that may be added."""
+    if match := re.fullmatch(r"([0-9]{1,4}(?:\.[0-9]{1,6})?) ?(x?|%)", text.strip()):
+        factor = round(1 + float(match[1]) / 100, 8) if match[2] == "%" else float(match[1])
+        if 1 <= factor <= MAX_SLOWDOWN:
+            return factor
+    raise BadInputError(f"{shown(text)} is not from 1 to {MAX_SLOWDOWN} times; write 1.2, or 20%")
 
 
 def boolean(text: str) -> bool:

@@ -103,9 +103,22 @@ def _limit_minutes(line: Line) -> object:
     return math.ceil(line.job.walltime_s / 60) if line.job.walltime_s else "UNLIMITED"
 
 
+def _joules(line: Line) -> int | None:
+    energy = line.job.measured and line.job.measured.energy
+    return None if not energy or energy.total_j is None else round(energy.total_j)
+
+
+def _energy(line: Line) -> object:
+    """Slurm's units for energy go up by thousands."""
+    if (joules := _joules(line)) is None or joules < 1000:
+        return joules
+    power = min(5, (len(str(joules)) - 1) // 3)
+    return f"{joules / 1000**power:.2f}".removesuffix(".00") + " KMGTP"[power]
+
+
 _NOT_KEPT = (
     "AdminComment AveCPU AveCPUFreq AveDiskRead AveDiskWrite AvePages AveRSS AveVMSize Constraints "
-    "ConsumedEnergy ConsumedEnergyRaw MaxDiskRead MaxDiskWrite MaxPages MaxRSSNode MaxRSSTask "
+    "MaxDiskRead MaxDiskWrite MaxPages MaxRSSNode MaxRSSTask "
     "MaxVMSize MaxVMSizeNode MinCPU QOS Reservation SubmitLine SystemCPU TRESUsageInAve "
     "TRESUsageInMax TRESUsageInTot UserCPU WCKey"
 )
@@ -141,6 +154,8 @@ ITEMS: list[Item[Line]] = [
     Item("CPUTimeRAW", 10, lambda n: n.elapsed_s * n.job.cores),
     Item("TotalCPU", 10, _cpu_time),
     Item("MaxRSS", 10, _of_step(lambda n: n.size(n.job.peak_memory_mib, lambda m: f"{m << 10}K"))),
+    Item("ConsumedEnergy", 14, _energy),
+    Item("ConsumedEnergyRaw", 17, _joules),
     Item("AllocCPUS", 10, lambda n: n.job.cores),
     Item("NCPUS", 10, lambda n: n.job.cores),
     Item("ReqCPUS", 8, lambda n: n.job.cores),
