@@ -1,35 +1,41 @@
 """The one client that every command uses. It needs no ZeroMQ."""
 
 import os
-import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Literal, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from cosched.core.alteration import Alteration
 from cosched.core.errors import BadInputError, CoschedError, DeniedError, UnreachableError
+from cosched.core.job import State
 from cosched.core.spec import JobId, JobSpec, SignalTarget
-from cosched.home import Home, find_socket
+from cosched.home import find_socket
 from cosched.net import calls, first_protocol
 from cosched.net.array_view import ArrayView
-from cosched.net.framing import HEADER, frame, socket_address
+from cosched.net.briefs import JobBrief
+from cosched.net.dialer import TIMEOUT_S, Dialer
+from cosched.net.framing import frame
 from cosched.net.site import SiteView
 from cosched.net.views import ClusterView, Explanation, JobView, Pong, Submitted
 from cosched.payload import Payload
 
 T = TypeVar("T")
 
-_TIMEOUT_S = 15
 _SUBMIT_RETRY_S = 30
 _QUIET_RETRIES = 8
 _BUSY_RETRY_S = 30
 # How long a command that is already waiting for a job puts up with an absent daemon.
 OUTAGE_S = 600
+_PONG_GOOD_S = 1
+# About what the daemon takes in one slice of its time.
+_BATCH_JOBS, _BATCH_BYTES = 128, 4 << 20
+_REPLY = msgspec.msgpack.Decoder(calls.Reply)
 
 
 class TooOldError(CoschedError):
@@ -43,14 +49,55 @@ class Client:
         """`on_outage` is told once when a command has been kept waiting for the daemon."""
         self.path = path or find_socket()
         self._on_outage = on_outage
+        self._dialer = Dialer(self.path)
+        # Until when a submit goes by the last one.
+        self._pong: tuple[float, Pong] | None = None
 
     def submit(self, spec: JobSpec, payload: Payload) -> Submitted:
-        call = calls.Submit(os.urandom(16).hex(), spec, payload)
-        # An absent daemon is an error at once. Only a call that may have arrived is retried.
-        if self.ping().protocol < 2 and (new := first_protocol.beyond_daemon(spec, payload)):
-            raise CoschedError(f"the daemon is older than this command, and cannot take {new}")
+        check_understood(self._recent_pong(), spec, payload)
+        return self.deliver(calls.Submit(os.urandom(16).hex(), spec, payload))
+
+    def deliver(self, call: calls.Submit) -> Submitted:
+        """Retries with the same key, so it makes one job."""
+        return self._persist_in_submit(call, Submitted)
+
+    def submit_many(self, jobs: Iterable[tuple[JobSpec, Payload]]) -> Iterator[Submitted]:
+        """Yields each job once it is stored, in order. A refusal is raised, and ends it there.
+
+        Jobs are sent in batches, so some beyond the last that was yielded may be stored too.
+        """
+        pong, unsent = self._recent_pong(), iter(jobs)
+        waiting: list[calls.Submit] = []
+        while True:
+            more = islice(unsent, _BATCH_JOBS - len(waiting))
+            waiting += [calls.Submit(os.urandom(16).hex(), *job) for job in more]
+            if not waiting:
+                return
+            try:
+                if pong.protocol < 2:
+                    raise TooOldError
+                taken, refusal = self._persist_in_submit(
+                    _batch(waiting), tuple[list[Submitted], calls.Reply | None]
+                )
+            except TooOldError:
+                check_understood(pong, waiting[0].spec, waiting[0].payload)
+                taken, refusal = [self.deliver(waiting[0])], None
+            yield from taken
+            del waiting[: len(taken)]
+            if refusal:
+                refusal.unwrap(type(None))
+
+    def _recent_pong(self) -> Pong:
+        """An absent daemon is an error at once. Only a call that may have arrived is retried."""
+        if self._pong and time.monotonic() < self._pong[0] and self._dialer.connected:
+            return self._pong[1]
+        pong = self.ping()
+        self._pong = time.monotonic() + _PONG_GOOD_S, pong
+        return pong
+
+    def _persist_in_submit(self, call: calls.Submit | calls.SubmitMany, answer: type[T]) -> T:
         try:
-            return self.persist(lambda: self.call(call, Submitted), _SUBMIT_RETRY_S)
+            return self.persist(lambda: self.call(call, answer), _SUBMIT_RETRY_S)
         except UnreachableError as error:
             raise UnreachableError(
                 f"{error}. The job may have been stored: see `cosched jobs` before you resubmit"
@@ -92,8 +139,13 @@ class Client:
         # The call went to a leader that a standby may just have replaced.
         return self.call(calls.Ping(), Pong)
 
-    def status(self) -> ClusterView:
-        return self.call(calls.Status(), ClusterView)
+    def status(self, nodes: Collection[str] | None = None) -> ClusterView:
+        """With only these nodes, if any are named. Unknown ones are left out."""
+        if nodes is None:
+            return self.call(calls.Status(), ClusterView)
+        view, named = self.call(calls.Status(tuple(nodes)), ClusterView), set(nodes)
+        # An older daemon sends them all.
+        return replace(view, nodes=tuple(node for node in view.nodes if node.name in named))
 
     def site(self) -> SiteView:
         return self.call(calls.Site(), SiteView)
@@ -131,20 +183,51 @@ class Client:
             yield from self._all_jobs(ended_too)
             return
         try:
-            yield from self._found(ended_too, _sendable(user), _sendable(name), since)
+            call = calls.FindJobs(0, ended_too, _sendable(user), _sendable(name), since)
+            yield from self._found(call, tuple[list[JobView], int | None])
         except TooOldError:
             for job in self._all_jobs(ended_too):
                 recent = since is None or job.ended_at is None or job.ended_at >= since
                 if recent and user in (None, job.user) and name in (None, job.name):
                     yield job
 
-    def _found(
-        self, ended_too: bool, user: str | None, name: str | None, since: float | None
-    ) -> Iterator[JobView]:
+    def briefs(
+        self,
+        *,
+        ended_too: bool = False,
+        user: str | None = None,
+        name: str | None = None,
+        since: float | None = None,
+    ) -> Iterator[JobBrief]:
+        """As `jobs`, and far quicker."""
+        call = calls.FindBriefs(0, ended_too, _sendable(user), _sendable(name), since)
+        try:
+            yield from self._found(call, tuple[list[JobBrief], int | None])
+        except TooOldError:
+            jobs = self.jobs(ended_too=ended_too, user=user, name=name, since=since)
+            yield from map(JobBrief.of, jobs)
+
+    def task_briefs(self, number: int, ended_since: float | None = None) -> Iterator[JobBrief]:
+        """An array's tasks, by index, less those that `array` gives as waiting or dropped."""
+        first: int | None = 0
+        try:
+            while first is not None:
+                call = calls.FindTaskBriefs(number, first, ended_since)
+                page, first = self.call(call, tuple[list[JobBrief], int | None])
+                yield from page
+        except TooOldError:
+            dropped = self.array(number).dropped
+            for task in self.tasks(self.show([JobId(number)])[0]):
+                octet, bit = divmod(JobId.parse(task.id).task or 0, 8)
+                waits = task.state in (State.PENDING, State.HELD)
+                old = task.ended_at is not None and task.ended_at < (ended_since or 0)
+                if not (waits or old or (octet < len(dropped) and dropped[octet] >> bit & 1)):
+                    yield JobBrief.of(task)
+
+    def _found(self, call: calls.FindJobs, answer: type[tuple[list[T], int | None]]) -> Iterator[T]:
         after: int | None = 0
         while after is not None:
-            call = calls.FindJobs(after, ended_too, user, name, since)
-            page, after = self.call(call, tuple[list[JobView], int | None])
+            page, after = self.call(replace(call, after=after), answer)
             yield from page
 
     def _all_jobs(self, ended_too: bool) -> Iterator[JobView]:
@@ -212,48 +295,30 @@ class Client:
                 f"the request is over the {calls.MAX_MESSAGE_BYTES >> 20} MiB limit"
             )
         waits = isinstance(call, calls.Wait | calls.RunStep) or getattr(call, "waits", False)
-        with socket.socket(socket.AF_UNIX) as stream:
-            self._connect(stream)
-            try:
-                reply = _exchange(stream, request, _TIMEOUT_S + (calls.PATIENCE_S if waits else 0))
-                return msgspec.msgpack.decode(reply, type=calls.Reply).unwrap(answer)
-            except TimeoutError:
-                raise UnreachableError(f"the daemon at {self.path} does not answer") from None
-            except (OSError, EOFError):
-                raise UnreachableError(f"the daemon at {self.path} hung up") from None
-            except msgspec.DecodeError as error:
-                raise CoschedError(f"cannot understand the daemon's answer: {error}") from None
-
-    def _connect(self, stream: socket.socket) -> None:
-        stream.settimeout(_TIMEOUT_S)
+        data = self._dialer.exchange(request, TIMEOUT_S + (calls.PATIENCE_S if waits else 0))
         try:
-            with socket_address(self.path) as address:
-                stream.connect(address)
-        except BlockingIOError:
-            raise calls.BusyError(f"too many commands are waiting at {self.path}") from None
-        except PermissionError:
-            raise DeniedError(
-                f"cannot open {self.path}: a personal cluster serves only its own user"
-            ) from None
-        except OSError as error:
-            personal = self.path == Home.find().socket
-            advice = "`cosched up` starts one" if personal else "is coschedd or the gateway up?"
-            raise UnreachableError(
-                f"cannot reach the daemon at {self.path} ({error.strerror}); {advice}"
-            ) from None
+            reply = _REPLY.decode(data)
+            if reply.error is not None:
+                self._dialer.hang_up()  # The other end may be about to.
+            return reply.unwrap(answer)
+        except msgspec.DecodeError as error:
+            raise CoschedError(f"cannot understand the daemon's answer: {error}") from None
 
 
-def _exchange(stream: socket.socket, request: bytes, timeout_s: float) -> bytes:
-    stream.settimeout(timeout_s)
-    with suppress(ConnectionError):  # A refusal may be waiting to be read.
-        stream.sendall(request, socket.MSG_NOSIGNAL)
-    with stream.makefile("rb") as file:
-        header = file.read(HEADER.size)
-        if len(header) == HEADER.size:
-            (size,) = HEADER.unpack(header)
-            if len(body := file.read(size)) == size:
-                return body
-    raise EOFError
+def check_understood(pong: Pong, spec: JobSpec, payload: Payload) -> None:
+    """Raises if that daemon would get part of the job wrong."""
+    if pong.protocol < 2 and (new := first_protocol.beyond_daemon(spec, payload)):
+        raise CoschedError(f"the daemon is older than this command, and cannot take {new}")
+
+
+def _batch(jobs: Sequence[calls.Submit]) -> calls.SubmitMany:
+    """The first ones."""
+    size = 0
+    for count, job in enumerate(jobs):
+        size += len(msgspec.msgpack.encode(job))
+        if count and size > _BATCH_BYTES:
+            return calls.SubmitMany(tuple(jobs[:count]))
+    return calls.SubmitMany(tuple(jobs))
 
 
 def _sendable(text: str | None) -> str | None:

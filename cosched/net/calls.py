@@ -19,6 +19,7 @@ OLDEST_PROTOCOL, PROTOCOL = 1, 2
 # What a gateway or agent says when a call that it has passed on gets no answer.
 SILENCE = "the daemon stopped answering"
 PAGE = 1000
+MOST_NODES_NAMED = 100_000
 # A call that waits is answered within this time, if only with "not yet".
 PATIENCE_S = 20
 
@@ -47,6 +48,15 @@ class Submit(_Call, frozen=True):
     key: Key
     spec: JobSpec
     payload: Payload
+
+
+class SubmitMany(_Call, frozen=True):
+    """In order, until one is refused or the daemon has spent a moment on them.
+
+    Answered with those that were taken, and with the refusal as a `Reply`, if there was one.
+    """
+
+    jobs: Annotated[tuple[Submit, ...], Meta(min_length=1, max_length=PAGE)]
 
 
 class Control(_Call, frozen=True):
@@ -83,7 +93,8 @@ class Ping(_Call, frozen=True):
 
 
 class Status(_Call, frozen=True):
-    pass
+    # By default, all.
+    nodes: Annotated[tuple[str, ...], Meta(max_length=MOST_NODES_NAMED)] | None = None
 
 
 class Site(_Call, frozen=True):
@@ -109,6 +120,18 @@ class FindJobs(_Call, frozen=True):
     user: str | None = None
     name: str | None = None
     # A Unix time. Jobs that ended before it are left out.
+    since: float | None = None
+
+
+class FindBriefs(FindJobs, frozen=True):
+    pass
+
+
+class FindTaskBriefs(_Call, frozen=True):
+    """Among a stretch of an array's tasks, those that run, or ended with a record of their own."""
+
+    job: JobNumber
+    first: Index = 0
     since: float | None = None
 
 
@@ -143,8 +166,9 @@ class RunStep(_Call, frozen=True):
     environment: dict[bytes, bytes]
 
 
-Change = Submit | Control | SignalJobs | Alter | Maintain
-Query = Ping | Status | Site | ShowJobs | ListJobs | FindJobs | ListTasks | ShowArray | Why
+Change = Submit | SubmitMany | Control | SignalJobs | Alter | Maintain
+Listing = ListJobs | FindJobs | FindBriefs | ListTasks | FindTaskBriefs
+Query = Ping | Status | Site | ShowJobs | Listing | ShowArray | Why
 Call = Change | Query | Wait | RunStep | Reload
 
 _ERRORS = {kind.__name__: kind for kind in (BadInputError, DeniedError, UnreachableError)}
@@ -174,7 +198,7 @@ class Reply(Struct, frozen=True):
         return msgspec.msgpack.decode(self.body, type=kind)
 
 
-def decode(decoder: msgspec.msgpack.Decoder[T], data: bytes) -> T:
+def decode(decoder: msgspec.msgpack.Decoder[T], data: bytes | bytearray) -> T:
     try:
         return decoder.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

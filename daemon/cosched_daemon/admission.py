@@ -20,6 +20,7 @@ BURST_S = 5
 SLICE_S = 0.02
 # So that agents are heard, however many users have calls waiting.
 _TURN_S = 0.25
+_TAKING_TURNS = 8
 
 
 class Rates:
@@ -54,6 +55,11 @@ class FairQueue(Generic[T]):
         if len(self._waiting.get(uid, ())) >= USER_CONNECTIONS or not self._memory.take(uid, size):
             raise BusyError("too many requests are waiting for an answer")
         self._waiting.setdefault(uid, deque()).append((item, size))
+
+    def resume(self, uid: int, item: T) -> None:
+        """For a call that is partly done. It lets a few others by, but begins no flood of them."""
+        queue = self._waiting.setdefault(uid, deque())
+        (queue.append if len(queue) < _TAKING_TURNS else queue.appendleft)((item, 0))
 
     def take(self) -> Iterator[T]:
         """One turn's worth. The time that the caller spends on an item counts against its user."""

@@ -61,14 +61,28 @@ class Entry:
         self.facts |= facts
         # It changed nothing, since an earlier try had arrived.
         self.is_repeat = False
+        # Of one job of a batch, whose call is answered as a success.
+        self.refusal = ""
+        self._who = user, peer
+        self._batch: list[Entry] = []
         self._parts: tuple[Sequence[JobId], Sequence[JobId], str] | None = None
+
+    def add(self, call: calls.Submit) -> "Entry":
+        """Each job of a batch has a line of its own."""
+        self._batch.append(Entry(*self._who, call))
+        return self._batch[-1]
 
     def split(self, done: Sequence[JobId], refused: Sequence[JobId], why: str) -> None:
         """For a call that acts on each of its jobs that it can."""
         self._parts = done, refused, why
 
     def succeeded(self, refusals: Refusals) -> None:
-        if self._parts:
+        if self._batch:
+            for each in self._batch:
+                each.succeeded(refusals)
+        elif self.refusal:
+            self.refused(refusals, self.refusal)
+        elif self._parts:
             done, refused, why = self._parts
             if done:
                 record(self.action, **self.facts | {"job": done})
@@ -100,6 +114,8 @@ def _describe(call: calls.Call | calls.PartCall | None) -> tuple[str, Mapping[st
     match call:
         case calls.Submit():
             return "submit", {"job": None, "name": call.spec.name}
+        case calls.SubmitMany():
+            return "submit", {}
         case calls.Control():
             return call.verb, {"reason": call.reason or None, "job": call.ids}
         case calls.SignalJobs():

@@ -1,6 +1,7 @@
 """Calls that change the state. Their answers are sent only after the turn's commit."""
 
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Iterable
 
 import msgspec
 from msgspec.structs import replace
@@ -10,10 +11,10 @@ from cosched.core import singleton
 from cosched.core.alter import alter
 from cosched.core.alteration import Alteration
 from cosched.core.cluster import Cluster
-from cosched.core.control import control, signal
+from cosched.core.control import check_may_touch, control, signal
 from cosched.core.effects import Signal
 from cosched.core.errors import BadInputError, CoschedError
-from cosched.core.job import Caller, Job
+from cosched.core.job import Caller, Job, State
 from cosched.core.maintenance import maintain
 from cosched.core.spec import Dependency, JobId, JobSpec
 from cosched.core.submit import submit
@@ -22,11 +23,13 @@ from cosched.net.link import MOST_RANKS
 from cosched.net.views import Submitted
 from cosched_daemon import audit, old_agents
 from cosched_daemon.access import check_may_submit
-from cosched_daemon.job_views import no_such_job
+from cosched_daemon.lookup import no_such_job
 from cosched_daemon.notices import with_sound_mail
-from cosched_daemon.quota import Quota
+from cosched_daemon.paging import a_slice_of
+from cosched_daemon.quota import DiskQuota, Quota
 from cosched_daemon.sessions import Sessions
 from cosched_daemon.store import NewJob, Store
+from cosched_daemon.sweep import TASKS_AT_ONCE, Sweep, effort
 from cosched_daemon.task_numbers import Numbers
 
 _MOST_RANKS_A_CORE = 1024
@@ -57,6 +60,7 @@ class Changes:
     ) -> None:
         self.adds_work = False
         self._quota = quota
+        self._disk = DiskQuota(store.payloads, settings.max_queued_size)
         self._old_nodes = sessions.old_nodes
         self._sessions = sessions
         self.new_jobs: dict[tuple[int, str], NewJob] = {}
@@ -66,29 +70,39 @@ class Changes:
         self._loaded: dict[int, Job | None] = {}
         self._numbers = Numbers(cluster, store)
 
-    def apply(self, call: calls.Change, caller: Caller, now: float, entry: audit.Entry) -> object:
-        """Fills in `entry` with what came of the call."""
-        cluster = self._cluster
-        self.adds_work |= isinstance(call, calls.Submit | calls.Alter)
+    def apply(
+        self, call: calls.Change | Sweep, caller: Caller, now: float, entry: audit.Entry
+    ) -> object:
+        """Fills in `entry` with what came of it. Returns the answer, or a `Sweep` to resume."""
+        self.adds_work |= isinstance(call, calls.Submit | calls.SubmitMany | calls.Alter)
         match call:
             case calls.Submit():
                 return self._submit(call, caller, now, entry)
-            case calls.Control():
-                return self._each(
-                    call.ids,
-                    entry,
-                    lambda job, target: self._control(call, job, target, caller, now),
-                )
-            case calls.SignalJobs():
-                return self._each(
-                    call.ids, entry, lambda job, target: self._signal(call, job, target, caller)
-                )
+            case calls.SubmitMany():
+                return self._submit_many(call, caller, now, entry)
+            case calls.Control() | calls.SignalJobs():
+                return self._sweep(Sweep(call, deque(call.ids)), caller, now, entry)
+            case Sweep():
+                return self._sweep(call, caller, now, entry)
             case calls.Alter():
                 self._alter(call, caller, now)
                 return None
             case calls.Maintain():
-                maintain(cluster, call.verb, call.nodes, call.reason, caller, now)
+                maintain(self._cluster, call.verb, call.nodes, call.reason, caller, now)
                 return None
+
+    def _submit_many(
+        self, call: calls.SubmitMany, caller: Caller, now: float, entry: audit.Entry
+    ) -> tuple[list[Submitted], calls.Reply | None]:
+        taken = []
+        for each in a_slice_of(call.jobs):
+            own = entry.add(each)
+            try:
+                taken.append(self._submit(each, caller, now, own))
+            except CoschedError as error:
+                own.refusal = str(error)
+                return taken, calls.Reply.failure(error)
+        return taken, None
 
     def _control(
         self, call: calls.Control, job: Job, target: JobId, caller: Caller, now: float
@@ -111,10 +125,13 @@ class Changes:
             check_may_submit(self._settings, caller)
             _check_size(call.spec)
             self._quota.check(caller.user, call.spec, self._settings.max_queued_jobs)
+            new = NewJob.of(self._cluster.next_number, caller.user.uid, call.payload)
+            size = self._disk.check(caller.user.uid, new)
             spec = self._prepared(call.spec, caller)
             spec = old_agents.kept_off(self._cluster, self._old_nodes, spec, call.payload, caller)
             job = submit(self._cluster, spec, caller, self._parents(spec.dependencies), now)
-            self.new_jobs[key] = NewJob.of(job.number, caller.user.uid, call.payload)
+            self.new_jobs[key] = new
+            self._disk.count(caller.user.uid, new, size)
             self._quota.count(job.record)
             entry.facts["job"] = job.number
         else:
@@ -146,20 +163,61 @@ class Changes:
                     "too old to pass one on"
                 )
 
-    def _each(
-        self, ids: tuple[JobId, ...], entry: audit.Entry, act: Callable[[Job, JobId], None]
-    ) -> list[str]:
-        done, refused, problems = [], [], []
-        for job_id in ids:
+    def _sweep(
+        self, sweep: Sweep, caller: Caller, now: float, entry: audit.Entry
+    ) -> list[str] | Sweep:
+        done, refused, known, work = [], [], len(sweep.problems), 0
+        while not sweep.finished and work < TASKS_AT_ONCE:
+            job_id = None if sweep.tasks else sweep.ids.popleft()
+            work += 1
             try:
-                act(*self._target(job_id))
+                if job_id is None:
+                    self._act_if_running(sweep.call, sweep.tasks.pop(), caller, now)
+                else:
+                    work += self._begin(sweep, job_id, caller, now) - 1
+                    done.append(job_id)
             except CoschedError as error:
-                refused.append(job_id)
-                problems.append(str(error))
-            else:
-                done.append(job_id)
-        entry.split(done, refused, problems[0] if problems else "")
-        return problems
+                refused += [job_id] if job_id else []
+                sweep.problems.append(str(error))
+        entry.split(done, refused, sweep.problems[known] if refused else "")
+        return sweep.problems if sweep.finished else sweep
+
+    def _begin(self, sweep: Sweep, job_id: JobId, caller: Caller, now: float) -> int:
+        """Returns the work done."""
+        call, (job, target) = sweep.call, self._target(job_id)
+        work = effort(job, target)
+        if not (sweep.acts_on_running and target.task is None and job.running > TASKS_AT_ONCE):
+            self._act(call, job, target, caller, now)
+            return work
+        verb = call.verb if isinstance(call, calls.Control) else "signal"
+        check_may_touch(caller, job, target, verb)
+        if isinstance(call, calls.Control) and verb == "cancel":
+            self._act(replace(call, verb="drop"), job, target, caller, now)
+        sweep.tasks = [task.id for task in job.live.values() if task.state is State.RUNNING]
+        return work
+
+    def _act_if_running(
+        self, call: calls.Control | calls.SignalJobs, task_id: JobId, caller: Caller, now: float
+    ) -> None:
+        """One that has been requeued meanwhile is still to be cancelled."""
+        job = self._cluster.jobs.get(task_id.job)
+        if job and (task := job.live.get(task_id)):
+            cancels = isinstance(call, calls.Control) and call.verb == "cancel"
+            if cancels or task.state is State.RUNNING:
+                self._act(call, job, task_id, caller, now)
+
+    def _act(
+        self,
+        call: calls.Control | calls.SignalJobs,
+        job: Job,
+        target: JobId,
+        caller: Caller,
+        now: float,
+    ) -> None:
+        if isinstance(call, calls.Control):
+            self._control(call, job, target, caller, now)
+        else:
+            self._signal(call, job, target, caller)
 
     def _target(self, job_id: JobId) -> tuple[Job, JobId]:
         target = self._numbers.resolve(job_id)

@@ -1,32 +1,36 @@
 """Jobs as commands see them. Good for one committed state."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import cached_property
-from itertools import islice
 from statistics import fmean
-from typing import Any
-
-import msgspec
+from typing import Any, NamedTuple
 
 from cosched.core.cluster import Cluster
 from cosched.core.control import may_touch
 from cosched.core.errors import CoschedError
 from cosched.core.explain import Explainer, is_held
-from cosched.core.job import Caller, Job, JobRecord, State, Task, bit_of, set_bits
+from cosched.core.job import Caller, Job, JobRecord, State, Task, bit_of
+from cosched.core.request import Request
 from cosched.core.shortage import describe
 from cosched.core.spec import JobId
 from cosched.log_paths import expand_path
 from cosched.net.array_view import ArrayView
-from cosched.net.calls import MAX_MESSAGE_BYTES, PAGE
+from cosched.net.briefs import JobBrief, fewest_nodes
 from cosched.net.views import Explanation, JobView
 from cosched.usage import JobUsage
+from cosched_daemon.lookup import Lookup
 from cosched_daemon.sessions import Sessions
-from cosched_daemon.store import DamagedRecordError, Store
+from cosched_daemon.store import Store
+
+# An array shows whatever is still going on, else the first kind of failure.
+_TELLING = (State.RUNNING, State.FROZEN, *(s for s in State if s is not State.COMPLETED))
 
 
-def no_such_job(job_id: JobId) -> CoschedError:
-    return CoschedError(f"there is no job {job_id}")
+class _Amounts(NamedTuple):
+    ranks: int
+    cores: int
+    gpus: float
+    memory_mib: int | None
+    fewest_nodes: int
 
 
 def waiting_counts(job: Job) -> tuple[int, int]:
@@ -39,71 +43,74 @@ def _as_bytes(bitset: int) -> bytes:
     return bitset.to_bytes((bitset.bit_length() + 7) // 8, "little")
 
 
-def fitting(views: Iterable[JobView]) -> list[JobView]:
-    """The first ones, as many as one answer may hold."""
-    kept: list[JobView] = []
-    size = 0
-    for view in views:
-        size += len(msgspec.msgpack.encode(view))
-        if kept and size > MAX_MESSAGE_BYTES:
-            break
-        kept.append(view)
-    return kept
-
-
 class JobViews:
     def __init__(
         self, cluster: Cluster, store: Store, sessions: Sessions, caller: Caller, now: float
     ) -> None:
-        self._cluster = cluster
-        self._store = store
+        self.cluster = cluster
+        self.store = store
+        self.lookup = Lookup(cluster, store)
         self._sessions = sessions
         self._caller = caller
         self._now = now
         self._explainer = Explainer(cluster, now)
+        self._amounts: dict[Request, _Amounts] = {}
 
     def one(self, job_id: JobId) -> JobView:
-        record = self.record(job_id)
+        record = self.lookup.record(job_id)
         whole_array = record.spec.array and job_id.task is None
         return self._array(record) if whole_array else self._task(record, job_id)
 
-    def page(self, after: int, ended_too: bool) -> list[JobView]:
-        views: list[JobView] = []
-        while not views and (
-            numbers := self._store.numbers_after(after, PAGE, ended_too=ended_too)
-        ):
-            views, after = fitting(self.sound(numbers)), numbers[-1]
-        return views
+    def brief(self, job_id: JobId) -> JobBrief:
+        """By position, since this is what a list of a hundred thousand jobs costs."""
+        record = self.lookup.record(job_id)
+        spec, owner = record.spec, record.owner
+        if spec.array and job_id.task is None:
+            return JobBrief.of(self._array(record))
+        state, reason, task = self._standing(record, job_id)
+        _, cores, gpus, memory_mib, node_count = self._amounts_of(spec.request)
+        run: tuple[Any, ...] = ()
+        if task:
+            node_count = len(task.shares) or node_count
+            run = (
+                *(task.started_at, task.ended_at, self._elapsed_s(task.started_at, task.ended_at)),
+                round(task.frozen_for(self._now), 3),
+                task.exit_code if task.state.final else None,
+                tuple([share.node for share in task.shares]),
+            )
+        return JobBrief(
+            str(job_id),
+            spec.number_of(job_id),
+            spec.name,
+            owner.name,
+            owner.uid,
+            state,
+            reason,
+            cores,
+            gpus,
+            memory_mib,
+            node_count,
+            spec.walltime_s,
+            spec.priority,
+            spec.queue,
+            spec.account,
+            self._emulated,
+            record.submitted_at,
+            spec.begin_at,
+            *run,
+        )
 
-    def sound(self, numbers: Iterable[int]) -> Iterator[JobView]:
-        """A job whose record is damaged is left out."""
-        for number in numbers:
-            with suppress(DamagedRecordError):
-                yield self.one(JobId(number))
-
-    def found(self, numbers: list[int], after: int | None) -> tuple[list[JobView], int | None]:
-        """With the number to go on after, which is earlier if not all of them fit."""
-        kept = fitting(self.sound(numbers))
-        cut_short = kept and int(kept[-1].id) != numbers[-1]
-        return kept, int(kept[-1].id) if cut_short else after
-
-    def each(self, ids: list[JobId]) -> list[JobView]:
-        if len(views := fitting(map(self.one, ids))) < len(ids):
-            most = MAX_MESSAGE_BYTES >> 20
-            raise CoschedError(f"the answer would be over {most} MiB; ask for fewer jobs at a time")
-        return views
-
-    def task_page(self, number: int, first: int) -> list[JobView]:
-        record = self.record(JobId(number))
-        indices = record.spec.array.indices() if record.spec.array else 0
-        offsets = islice(set_bits(indices >> first), PAGE)
-        return fitting(self._task(record, JobId(number, first + offset)) for offset in offsets)
+    def array_record(self, number: int) -> JobRecord:
+        record = self.lookup.record(JobId(number))
+        if not record.spec.array:
+            raise CoschedError(f"job {number} is not an array")
+        return record
 
     def array_sets(self, number: int) -> ArrayView:
-        record = self.record(JobId(number))
-        if not (array := record.spec.array):
-            raise CoschedError(f"job {number} is not an array")
-        job = self._cluster.jobs.get(number)
+        record = self.array_record(number)
+        array = record.spec.array
+        assert array is not None
+        job = self.cluster.jobs.get(number)
         indices = job.indices if job else array.indices()
         waiting, over = (job.waiting, job.succeeded | job.failed) if job else (0, indices)
         held = waiting & job.held if job and not record.held_by else waiting
@@ -119,7 +126,7 @@ class JobViews:
 
     def why(self, job_id: JobId) -> Explanation:
         view = self.one(job_id)
-        job = self._cluster.jobs.get(job_id.job)
+        job = self.cluster.jobs.get(job_id.job)
         if job and view.state is State.FROZEN and job_id in job.live:
             return Explanation(view, tuple(self._explainer.about_frozen(job.live[job_id])))
         if job is None or not job.waiting & job.mask(job_id):
@@ -136,38 +143,22 @@ class JobViews:
             lines.append(f"It was {task.reason}.")
         return Explanation(view, tuple(lines))
 
-    def record(self, job_id: JobId) -> JobRecord:
-        """Raises if there is no such job or task."""
-        job = self._cluster.jobs.get(job_id.job)
-        record = job.record if job else self._store.record(job_id.job)
-        if not record or (job_id.task is not None and job_id.task not in (record.spec.array or ())):
-            raise no_such_job(job_id)
-        if job is None and record.ended_at is None:
-            raise DamagedRecordError(f"job {job_id} was set aside, since its record is damaged")
-        return record
-
     @cached_property
     def _emulated(self) -> bool:
-        return any(node.record.hardware.emulated for node in self._cluster.nodes.values())
+        return any(node.record.hardware.emulated for node in self.cluster.nodes.values())
 
     def _array(self, record: JobRecord) -> JobView:
         job_id = JobId(record.number)
-        job = self._cluster.jobs.get(record.number)
+        job = self.cluster.jobs.get(record.number)
         counts = dict(record.tally)
         nodes: set[str] = set()
         if job:
-            counts[State.FROZEN] = sum(tenant.job is job for tenant in self._cluster.frozen)
+            counts[State.FROZEN] = sum(tenant.job is job for tenant in self.cluster.frozen)
             counts[State.RUNNING] = job.running - counts[State.FROZEN]
             counts[State.PENDING], counts[State.HELD] = waiting_counts(job)
             nodes = nodes.union(*(task.occupied for task in job.live.values()))
         tasks = {state: counts[state] for state in State if counts.get(state)}
-        # Whatever is still going on, else the first kind of failure.
-        telling = [
-            State.RUNNING,
-            State.FROZEN,
-            *(state for state in State if state is not State.COMPLETED),
-        ]
-        state = next((state for state in telling if state in tasks), State.COMPLETED)
+        state = next((state for state in _TELLING if state in tasks), State.COMPLETED)
         reason = record.drop_reason
         if job and not job.running:
             reason, _ = self._explainer.waiting(job, job_id)
@@ -183,35 +174,46 @@ class JobViews:
             tasks=tasks,
         )
 
-    def _task(self, record: JobRecord, task_id: JobId) -> JobView:
-        job = self._cluster.jobs.get(record.number)
+    def _standing(self, record: JobRecord, task_id: JobId) -> tuple[State, str, Task | None]:
+        """A task's state as it is shown and the reason for it, and its record unless it waits."""
+        job = self.cluster.jobs.get(record.number)
         task = job.live.get(task_id) if job else None
-        if job and job.waiting & bit_of(task_id):
+        if job and (task.state is State.PENDING if task else job.waiting & bit_of(task_id)):
+            state = State.HELD if is_held(job, task_id) else State.PENDING
+            return state, self._explainer.waiting(job, task_id)[0], None
+        task = (
+            task
+            or self.lookup.stored_task(task_id)
+            or Task(task_id, State.CANCELLED, reason=record.drop_reason, ended_at=record.ended_at)
+        )
+        state = task.state if task.frozen_at is None else State.FROZEN
+        return state, task.reason if task.state.final else self._explainer.running(task), task
+
+    def _task(self, record: JobRecord, task_id: JobId) -> JobView:
+        state, reason, task = self._standing(record, task_id)
+        if task is None:
+            earlier = self.cluster.jobs[record.number].live.get(task_id)
             return self._view(
                 record,
                 task_id,
                 None,
                 None,
-                state=State.HELD if is_held(job, task_id) else State.PENDING,
-                reason=self._explainer.waiting(job, task_id)[0],
-                attempts=task.attempts if task else 0,
-                events=task.events if task else (),
+                state=state,
+                reason=reason,
+                attempts=earlier.attempts if earlier else 0,
+                events=earlier.events if earlier else (),
             )
-        dropped = Task(
-            task_id, State.CANCELLED, reason=record.drop_reason, ended_at=record.ended_at
-        )
-        task = task or self._store.task(task_id) or dropped
         measured = task.state.final and task.exit_code is not None
         return self._view(
             record,
             task_id,
             task.started_at,
             task.ended_at,
-            state=task.state if task.frozen_at is None else State.FROZEN,
+            state=state,
             frozen_s=round(task.frozen_for(self._now), 3),
             freezes=task.freezes,
             stranded_gpu_hours=task.stranded_gpu_s / 3600,
-            reason=task.reason if task.state.final else self._explainer.running(task),
+            reason=reason,
             exit_code=task.exit_code if task.state.final else None,
             nodes=tuple(share.node for share in task.shares),
             attempts=task.attempts,
@@ -238,20 +240,20 @@ class JobViews:
             fields |= {"command": spec.command, "workdir": spec.workdir, "warnings": spec.warnings}
             if "tasks" not in fields:
                 head = next(iter(fields.get("nodes", ())), "")
-                fields["stdout"] = expand_path(spec.stdout, spec, job_id, head)
-                fields["stderr"] = expand_path(spec.stderr or spec.stdout, spec, job_id, head)
-        if started_at is not None:
-            fields["elapsed_s"] = round(max(0.0, (ended_at or self._now) - started_at), 3)
+                fields["stdout"] = stdout = expand_path(spec.stdout, spec, job_id, head)
+                stderr = spec.stderr and expand_path(spec.stderr, spec, job_id, head)
+                fields["stderr"] = stderr or stdout
+        ranks, cores, gpus, memory_mib, _ = self._amounts_of(spec.request)
         return JobView(
             id=str(job_id),
             number=spec.number_of(job_id),
             name=spec.name,
             user=record.owner.name,
             uid=record.owner.uid,
-            ranks=spec.request.ranks,
-            cores=spec.request.cores,
-            gpus=spec.request.gpus,
-            memory_mib=spec.request.memory_mib,
+            ranks=ranks,
+            cores=cores,
+            gpus=gpus,
+            memory_mib=memory_mib,
             walltime_s=spec.walltime_s,
             request=spec.request,
             no_freeze=spec.no_freeze,
@@ -269,9 +271,21 @@ class JobViews:
             submitted_at=record.submitted_at,
             started_at=started_at,
             ended_at=ended_at,
+            elapsed_s=self._elapsed_s(started_at, ended_at),
             emulated=self._emulated,
             **fields,
         )
+
+    def _amounts_of(self, request: Request) -> _Amounts:
+        if not (amounts := self._amounts.get(request)):
+            totals = request.ranks, request.cores, request.gpus, request.memory_mib
+            amounts = self._amounts[request] = _Amounts(*totals, fewest_nodes(request))
+        return amounts
+
+    def _elapsed_s(self, started_at: float | None, ended_at: float | None) -> float | None:
+        if started_at is None:
+            return None
+        return round(max(0.0, (ended_at or self._now) - started_at), 3)
 
     def _usage(self, task: Task) -> JobUsage | None:
         """A total is unknown if any node's part of it is."""

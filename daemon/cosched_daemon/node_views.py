@@ -1,7 +1,7 @@
 """Occupancy as `cosched status` sees it: what is allocated, beside what is measured."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -16,7 +16,44 @@ from cosched.net.calls import PROTOCOL
 from cosched.net.views import ClusterView, GpuView, NodeJobView, NodeView
 from cosched.usage import GpuUsage, NodeUsage
 from cosched_daemon.job_views import waiting_counts
+from cosched_daemon.paging import a_slice_of
 from cosched_daemon.sessions import Session
+
+
+class Survey:
+    """A view in the making. On a large cluster, its nodes are seen some milliseconds apart."""
+
+    def __init__(self, cluster: Cluster, only: Iterable[str] | None = None) -> None:
+        names = cluster.nodes.keys() if only is None else cluster.nodes.keys() & only
+        self._ready = Views(cluster).ready if names else {}
+        self._unseen = deque(sorted(names, key=natural_order))
+        self._nodes: list[NodeView] = []
+
+    def go_on(
+        self, cluster: Cluster, sessions: Mapping[str, Session], refusals: Mapping[str, str]
+    ) -> bool:
+        """True once all are seen. `refusals` says why each node's agent was last turned away."""
+        for _ in a_slice_of(range(len(self._unseen))):
+            if node := cluster.nodes.get(name := self._unseen.popleft()):
+                view = _node_view(cluster, node, sessions.get(name), self._ready.get(name, 0))
+                if name in refusals and not view.reason:
+                    view = replace(view, reason=f"its agent was refused: {refusals[name]}")
+                self._nodes.append(view)
+        return not self._unseen
+
+    def view(self, cluster: Cluster, store_fault: str | None) -> ClusterView:
+        counts = [waiting_counts(job) for job in cluster.jobs.values()]
+        return ClusterView(
+            nodes=tuple(self._nodes),
+            running=sum(job.running for job in cluster.jobs.values()) - len(cluster.frozen),
+            frozen=len(cluster.frozen),
+            pending=sum(pending for pending, _ in counts),
+            held=sum(held for _, held in counts),
+            fillers_pending=sum(waiting_counts(j)[0] for j in cluster.jobs.values() if j.may_fill),
+            version=__version__,
+            protocol=PROTOCOL,
+            store_fault=store_fault,
+        )
 
 
 def cluster_view(
@@ -25,27 +62,11 @@ def cluster_view(
     store_fault: str | None = None,
     refusals: Mapping[str, str] | None = None,
 ) -> ClusterView:
-    """`refusals` says why each node's agent was last turned away."""
-    counts = [waiting_counts(job) for job in cluster.jobs.values()]
-    ready = Views(cluster).ready
-    nodes = {
-        name: _node_view(cluster, cluster.nodes[name], sessions.get(name), ready.get(name, 0))
-        for name in sorted(cluster.nodes, key=natural_order)
-    }
-    for name, why in (refusals or {}).items():
-        if name in nodes and not nodes[name].reason:
-            nodes[name] = replace(nodes[name], reason=f"its agent was refused: {why}")
-    return ClusterView(
-        nodes=tuple(nodes.values()),
-        running=sum(job.running for job in cluster.jobs.values()) - len(cluster.frozen),
-        frozen=len(cluster.frozen),
-        pending=sum(pending for pending, _ in counts),
-        held=sum(held for _, held in counts),
-        fillers_pending=sum(waiting_counts(j)[0] for j in cluster.jobs.values() if j.may_fill),
-        version=__version__,
-        protocol=PROTOCOL,
-        store_fault=store_fault,
-    )
+    """All at once."""
+    survey = Survey(cluster)
+    while not survey.go_on(cluster, sessions, refusals or {}):
+        pass
+    return survey.view(cluster, store_fault)
 
 
 def _node_view(cluster: Cluster, node: Node, session: Session | None, ready_gpus: int) -> NodeView:

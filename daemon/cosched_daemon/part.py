@@ -31,6 +31,8 @@ class Host:
     router: Router
     # Makes a change in the next turn, as the administrator, and tells the asker after its commit.
     request: Callable[[calls.Change, Asker], None]
+    # Why the store takes no changes, while it does not.
+    store_fault: str | None = None
 
     def views(self, caller: Caller, now: float) -> JobViews:
         return JobViews(self.cluster, self.store, self.sessions, caller, now)

@@ -75,7 +75,7 @@ class Payloads:
     def bytes_of(self, uid: int) -> int:
         return self.count().bytes_by_uid[uid]
 
-    def bytes_added_by(self, job: NewJob, besides: Container[Piece]) -> int:
+    def bytes_added_by(self, job: NewJob, besides: Container[Piece | None]) -> int:
         uses = self.count().uses
         new = (p for p in job.pieces if p and p.digest not in uses and p not in besides)
         return len(job.payload) + sum(len(piece.body) for piece in new)

@@ -1,4 +1,4 @@
-"""How many jobs each user has that have not ended, counted by what they cost the daemon."""
+"""What each user's jobs that have not ended cost the daemon, in memory and on disk."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -8,6 +8,8 @@ import msgspec
 from cosched.core.errors import BadInputError, CoschedError
 from cosched.core.job import JobRecord, User
 from cosched.core.spec import JobSpec
+from cosched.core.units import format_size
+from cosched_daemon.payloads import NewJob, Payloads, Piece
 
 # Either takes about as much memory as a plain job does.
 INDICES_A_JOB = 10_000
@@ -48,3 +50,30 @@ class Quota:
                 f"a user may have {most} jobs queued or running (max_queued_jobs); you have "
                 f"{held}{this}. Wait for some to end, or cancel them"
             )
+
+
+class DiskQuota:
+    """Good for one turn, whose new jobs are not in the store yet."""
+
+    def __init__(self, stored: Payloads, most_mib: int) -> None:
+        self._stored = stored
+        self._most_mib = most_mib
+        self._new_bytes: dict[int, int] = {}
+        self._new_pieces: set[Piece | None] = set()
+
+    def check(self, uid: int, job: NewJob) -> int:
+        """Returns the bytes that the job would add."""
+        held = self._stored.bytes_of(uid) + self._new_bytes.get(uid, 0)
+        wanted = self._stored.bytes_added_by(job, self._new_pieces)
+        if held + wanted > self._most_mib << 20:
+            raise CoschedError(
+                f"the scripts and environments of a user's jobs may take "
+                f"{format_size(self._most_mib)} (max_queued_size); yours take "
+                f"{format_size(held / 2**20)}, and this one needs {wanted:,} bytes more. Wait for "
+                "some to end, or cancel them"
+            )
+        return wanted
+
+    def count(self, uid: int, job: NewJob, size: int) -> None:
+        self._new_bytes[uid] = self._new_bytes.get(uid, 0) + size
+        self._new_pieces.update(job.pieces)

@@ -8,12 +8,12 @@ import logging
 import os
 import time
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from cosched import __version__
 from cosched.config.reloading import reread
 from cosched.config.settings import DaemonSettings
 from cosched.core.effects import Effects
@@ -26,24 +26,23 @@ from cosched.net.calls import Reply
 from cosched.net.keys import Peer
 from cosched.net.local import LocalServer, user_of
 from cosched.net.tickets import Asker
-from cosched.net.views import Pong, Reloaded
-from cosched_daemon import access, audit, history
+from cosched.net.views import Reloaded
+from cosched_daemon import access, audit, questions
 from cosched_daemon.admission import FairQueue, Rates
 from cosched_daemon.changes import Changes
 from cosched_daemon.hosting import Parts, installed_parts
-from cosched_daemon.job_views import JobViews
+from cosched_daemon.lookup import Lookup
 from cosched_daemon.mailer import Mailer
 from cosched_daemon.muffler import Muffler
-from cosched_daemon.node_views import cluster_view
 from cosched_daemon.notices import Notices
+from cosched_daemon.paging import Work
 from cosched_daemon.part import Host
 from cosched_daemon.policy import policy_of
 from cosched_daemon.quota import Quota
 from cosched_daemon.router import RemoteAsker, Router
 from cosched_daemon.sessions import Sessions
-from cosched_daemon.site_view import site_view
 from cosched_daemon.store import Store, StoreError
-from cosched_daemon.task_numbers import Numbers
+from cosched_daemon.sweep import Sweep
 from cosched_daemon.waiters import Waiters
 
 log = logging.getLogger(__name__)
@@ -53,19 +52,21 @@ _BUG = "the daemon has hit a bug, which its log describes"
 # After a failed turn. Trying again at once would rebuild the state without end, and leave no
 # turn in which to cancel a job that trips a bug.
 _PAUSE_TICKS = 4
+_UNANSWERED = Reply()
 
 
 class _Incoming(NamedTuple):
     asker: Asker
     caller: Caller
     via: Peer | None
-    data: bytes
+    # Still encoded, unless it has been begun.
+    call: bytes | Sweep
 
 
 class _Handled(NamedTuple):
-    asker: Asker
+    incoming: _Incoming
     entry: audit.Entry
-    reply: Reply
+    outcome: Reply | Sweep
 
 
 class Server:
@@ -87,11 +88,10 @@ class Server:
         self._mailer = Mailer(settings.notify_command) if settings.notify_command else None
         self._rates = Rates()
         self._calls: FairQueue[_Incoming] = FairQueue()
-        self._questions: FairQueue[tuple[_Incoming, _Question]] = FairQueue()
+        self._questions: FairQueue[tuple[_Incoming, _Question, Work | None]] = FairQueue()
         self._refusals = audit.Refusals()
         self._steps = audit.Steps()
         self._bugs = Muffler("bugs")
-        self._store_fault: str | None = None
         self._paused_ticks = 0
         self._load(settings)
         self._sessions = Sessions(self._cluster, router, store, settings)
@@ -137,27 +137,54 @@ class Server:
                 schedule(self._cluster, now)
             effects = self._commit(changes)
         except Exception as error:
-            failure = self._abandon_turn(error)
-            handled = [each._replace(reply=failure) for each in handled]
+            self._fail(handled, self._abandon_turn(error))
         else:
-            self._waiters.jobs_changed(self._cluster, effects.jobs)
-            self._notify(effects, now)
+            # What anyone waits for goes first, and the bookkeeping while they act on it.
             self._sessions.deliver(effects.orders)
+            self._reply(handled)
             if effects.jobs or effects.tasks or effects.nodes:
-                self._parts.tell("committed", effects, now)
-        for asker, entry, reply in handled:
-            if reply.error:
-                entry.refused(self._refusals, reply.message)
-            else:
-                entry.succeeded(self._refusals)
-            asker.reply(reply)
-        for incoming, question in self._questions.take():
+                self._follow_up(effects, now)
+        for incoming, question, begun in self._questions.take():
+            work = begun or self._answer(incoming, question, now)
             try:
-                self._answer(incoming, question, now)
+                for _ in islice(work, 1):
+                    self._questions.resume(incoming.caller.user.uid, (incoming, question, work))
             except Exception as error:
                 self._refuse(incoming, question, error)
         restless = self._cluster.queue.restless and not self._paused_ticks
         return restless or bool(self._calls or self._questions)
+
+    def _reply(self, handled: list[_Handled]) -> None:
+        for incoming, entry, outcome in handled:
+            if isinstance(outcome, Sweep):
+                entry.succeeded(self._refusals)
+                self._calls.resume(incoming.caller.user.uid, incoming._replace(call=outcome))
+                continue
+            if outcome.error:
+                entry.refused(self._refusals, outcome.message)
+            else:
+                entry.succeeded(self._refusals)
+            incoming.asker.reply(outcome)
+
+    def _fail(self, handled: list[_Handled], cause: str) -> None:
+        failed = []
+        for each in handled:
+            begun = isinstance(each.incoming.call, Sweep)
+            result = "only part of it was done" if begun else "nothing was changed"
+            failed.append(each._replace(outcome=Reply.failure(CoschedError(f"{cause}; {result}"))))
+        self._reply(failed)
+
+    def _follow_up(self, effects: Effects, now: float) -> None:
+        self._waiters.committed(self._cluster, effects)
+        self._parts.tell("committed", effects, now)
+        self._notify(effects, now)
+        for record in effects.jobs.values():
+            self._quota.count(record)
+        for task in effects.tasks.values():
+            if task.verdict is None and task.attempts:
+                nodes = ",".join(share.node for share in task.shares)
+                state = task.state if task.frozen_at is None else "frozen"
+                log.info("job %s: %s %s", task.attempt, state, nodes)
 
     def _hear_peers(self, now: float) -> None:
         """Relayed calls are admitted first, so that a bug in an agent's message loses none."""
@@ -192,33 +219,34 @@ class Server:
         """A change joins `handled` before it is made, so that a bug in it is answered too."""
         asker, caller, via, data = incoming
         try:
-            call = self._parts.decode_call(data)
-            if not isinstance(call, calls.Change):
-                self._questions.put(caller.user.uid, (incoming, call), len(data))
+            call = data if isinstance(data, Sweep) else self._parts.decode_call(data)
+            if not isinstance(call, calls.Change | Sweep):
+                assert isinstance(data, bytes)
+                self._questions.put(caller.user.uid, (incoming, call, None), len(data))
                 return
         except CoschedError as error:
             audit.Entry(caller.user, via).refused(self._refusals, str(error))
             asker.reply(Reply.failure(error))
             return
-        entry = audit.Entry(caller.user, via, call)
-        handled.append(_Handled(asker, entry, Reply()))
+        entry = audit.Entry(caller.user, via, call.call if isinstance(call, Sweep) else call)
+        handled.append(_Handled(incoming, entry, _UNANSWERED))
         try:
-            reply = Reply.of(changes.apply(call, caller, now, entry))
+            result = changes.apply(call, caller, now, entry)
+            outcome = result if isinstance(result, Sweep) else Reply.of(result)
         except CoschedError as error:
-            reply = Reply.failure(error)
-        handled[-1] = _Handled(asker, entry, reply)
+            outcome = Reply.failure(error)
+        handled[-1] = _Handled(incoming, entry, outcome)
 
-    def _abandon_turn(self, error: Exception) -> Reply:
+    def _abandon_turn(self, error: Exception) -> str:
         """Also after a bug, so that one request which trips it cannot stop the whole cluster."""
         if not isinstance(error, StoreError):
             self._log_bug("a turn failed, and was undone", error)
-        elif self._store_fault != str(error):
-            self._store_fault = str(error)
+        elif self._host.store_fault != str(error):
+            self._host.store_fault = str(error)
             log.error("%s; no job can be submitted, start or end until that is mended", error)
         self._paused_ticks = _PAUSE_TICKS
         self._rebuild(self.settings)
-        cause = str(error) if isinstance(error, StoreError) else _BUG
-        return Reply.failure(CoschedError(f"{cause}; nothing was changed"))
+        return str(error) if isinstance(error, StoreError) else _BUG
 
     def _load(self, settings: DaemonSettings) -> None:
         store = self._store
@@ -258,20 +286,13 @@ class Server:
 
     def _commit(self, changes: Changes) -> Effects:
         node = next(iter(self._cluster.nodes.values()), None)
-        if self._store_fault and node and not self._paused_ticks:
+        if self._host.store_fault and node and not self._paused_ticks:
             self._cluster.save_node(node)  # Only a write shows that it is mended.
         effects = self._cluster.take_effects()
         self._store.commit(effects, changes.new_jobs)
-        if self._store_fault and not self._paused_ticks:
-            self._store_fault = None
+        if self._host.store_fault and not self._paused_ticks:
+            self._host.store_fault = None
             log.info("changes can be stored again")
-        for record in effects.jobs.values():
-            self._quota.count(record)
-        for task in effects.tasks.values():
-            if task.verdict is None and task.attempts:
-                nodes = ",".join(share.node for share in task.shares)
-                state = task.state if task.frozen_at is None else "frozen"
-                log.info("job %s: %s %s", task.attempt, state, nodes)
         return effects
 
     def _notify(self, effects: Effects, now: float) -> None:
@@ -280,44 +301,21 @@ class Server:
         try:
             for event, job_id, record in self._notices.after(effects, now):
                 owner = Caller(record.owner)
-                job = JobViews(self._cluster, self._store, self._sessions, owner, now).one(job_id)
+                job = self._host.views(owner, now).one(job_id)
                 self._mailer.post(
                     event, job, record.spec.mail.addresses if record.spec.mail else ()
                 )
         except Exception:
             log.exception("some of a turn's mail was not sent")
 
-    def _answer(self, incoming: _Incoming, call: _Question, now: float) -> None:
+    def _answer(self, incoming: _Incoming, call: _Question, now: float) -> Work:
         asker, caller, via, _ = incoming
-        views = JobViews(self._cluster, self._store, self._sessions, caller, now)
-        resolve = Numbers(self._cluster, self._store).resolve
         match call:
-            case calls.Ping():
-                asker.reply(Reply.of(Pong(__version__, caller, calls.PROTOCOL)))
-            case calls.Status():
-                sessions = self._sessions
-                refusals = {name: why for name, (why, _) in sessions.turned_away.items()}
-                view = cluster_view(self._cluster, sessions.by_node, self._store_fault, refusals)
-                asker.reply(Reply.of(view))
-            case calls.Site():
-                asker.reply(Reply.of(site_view(self._cluster, self.settings)))
-            case calls.ShowJobs():
-                asker.reply(Reply.of(views.each([resolve(job_id) for job_id in call.ids])))
-            case calls.ListJobs():
-                asker.reply(Reply.of(views.page(call.after, call.ended_too)))
-            case calls.FindJobs():
-                found = history.find(self._cluster, self._store, call, calls.PAGE)
-                asker.reply(Reply.of(views.found(*found)))
-            case calls.ListTasks():
-                asker.reply(Reply.of(views.task_page(call.job, call.first)))
-            case calls.ShowArray():
-                asker.reply(Reply.of(views.array_sets(call.job)))
-            case calls.Why():
-                asker.reply(Reply.of(views.why(resolve(call.id))))
             case calls.Wait():
-                ids = [resolve(job_id) for job_id in call.ids]
+                lookup = Lookup(self._cluster, self._store)
+                ids = list(lookup.resolved(call.ids))
                 for job_id in ids:
-                    views.record(job_id)
+                    lookup.record(job_id)
                 self._waiters.add(self._cluster, asker, ids)
             case calls.RunStep():
                 self._sessions.run_step(asker, caller, call)
@@ -328,6 +326,8 @@ class Server:
                 asker.reply(Reply.of(self._reload(audit.Entry(caller.user, via).facts)))
             case calls.PartCall():
                 self._parts.answer(call, caller, asker, now)
+            case _:
+                yield from questions.answer(self._host, call, caller, asker)
 
     def _refuse(self, incoming: _Incoming, call: _Question, error: Exception) -> None:
         if not isinstance(error, CoschedError):

@@ -73,6 +73,10 @@ class Sessions:
         self._latest: dict[str, Session] = {}
         self._steps = Tickets(PATIENCE_S, Reply.of(StepState()))
 
+    @property
+    def refusals(self) -> dict[str, str]:
+        return {name: why for name, (why, _) in self.turned_away.items()}
+
     def rebind(self, cluster: Cluster) -> None:
         """The cluster has been rebuilt from the store, which lacks what only agents can say."""
         before, self._cluster = self._cluster, cluster

@@ -8,7 +8,7 @@ over. So two copies of a state that have gone their own ways never have an epoch
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -188,6 +188,39 @@ class Store:
         rows = self._db.execute("SELECT record FROM jobs WHERE number = ?", number)
         return self._decode(_JOB, rows[0][0], f"job {number}") if rows else None
 
+    def records(self, numbers: Sequence[int]) -> dict[int, JobRecord | None]:
+        """Of those that there are. None stands for a damaged one."""
+        query = "SELECT number, record FROM jobs WHERE number IN ({})"
+        return _by_key(_JOB, self._rows_in(query, numbers))
+
+    def plain_tasks(self, numbers: Sequence[int]) -> dict[JobId, Task]:
+        """The first task of each of these jobs, where it has a sound record."""
+        query = "SELECT job, record FROM tasks WHERE position = 0 AND job IN ({})"
+        return {t.id: t for t in _by_key(_TASK, self._rows_in(query, numbers)).values() if t}
+
+    def tasks_of(self, number: int, first: int, limit: int) -> dict[int, Task | None]:
+        """Those with records, by index. None stands for a damaged one."""
+        query = """SELECT position, record FROM tasks WHERE job = ? AND position >= ?
+            ORDER BY position LIMIT ?"""
+        return _by_key(_TASK, self._db.execute(query, number, first, limit))
+
+    def recently_ended(self, limit: int, tasks_a_job: int = 20) -> list[tuple[JobRecord, Task]]:
+        """Tasks of the jobs that ended last, the oldest first."""
+        query = "SELECT job FROM endings ORDER BY ended_at DESC, job DESC LIMIT ?"
+        numbers = [number for (number,) in self._db.execute(query, limit)]
+        records, plain = self.records(numbers), self.plain_tasks(numbers)
+        found: list[tuple[JobRecord, Task]] = []
+        for record in filter(None, map(records.get, numbers)):
+            if len(found) < limit:
+                number, array = record.number, record.spec.array
+                tasks = (
+                    self.tasks_of(number, 0, tasks_a_job)
+                    if array
+                    else {0: plain.get(JobId(number))}
+                )
+                found += [(record, task) for task in reversed(tasks.values()) if task]
+        return found[:limit][::-1]
+
     def numbers_after(self, number: int, limit: int, *, ended_too: bool) -> list[int]:
         only_open = "" if ended_too else "AND NOT ended"
         query = f"SELECT number FROM jobs WHERE number > ? {only_open} ORDER BY number LIMIT ?"
@@ -200,13 +233,7 @@ class Store:
         only_open = "" if ended_too else "AND NOT ended"
         query = f"""SELECT number, record FROM jobs WHERE number > ? {only_open}
             ORDER BY number LIMIT ?"""
-        records: dict[int, JobRecord | None] = {}
-        for found, record in self._db.execute(query, number, limit):
-            try:
-                records[found] = self._decode(_JOB, record, f"job {found}")
-            except DamagedRecordError:
-                records[found] = None
-        return records
+        return _by_key(_JOB, self._db.execute(query, number, limit))
 
     def number_up_to(self, number: int) -> int:
         """The highest number of a job that is at most this, or 0."""
@@ -224,6 +251,10 @@ class Store:
     def job_with_key(self, uid: int, key: str) -> int | None:
         rows = self._db.execute("SELECT job FROM submit_keys WHERE uid = ? AND key = ?", uid, key)
         return rows[0][0] if rows else None
+
+    def _rows_in(self, query: str, values: Sequence[int]) -> Iterator[Row]:
+        for marks, some in batches(values):
+            yield from self._db.execute(query.format(marks), *some)
 
     def _begin_epoch(self) -> None:
         with self._db.transaction():
@@ -276,3 +307,14 @@ class Store:
         except (BadInputError, TypeError):
             where = self._db.name
             raise DamagedRecordError(f"the record of {what} in {where} is damaged") from None
+
+
+def _by_key(decoder: msgspec.msgpack.Decoder[T], rows: Iterable[Row]) -> dict[int, T | None]:
+    """None stands for a damaged record."""
+    records: dict[int, T | None] = {}
+    for key, data in rows:
+        try:
+            records[key] = decode(decoder, data)
+        except (BadInputError, TypeError):
+            records[key] = None
+    return records

@@ -20,6 +20,7 @@ class Daemon(Client):
     """A client whose every call is one turn."""
 
     def __init__(self, path, settings):
+        super().__init__(path)
         self.user, self.orders = ADA.user, []
         self._path, self._settings, self._waiting = path, settings, []
         self.server = None

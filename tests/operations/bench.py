@@ -52,6 +52,7 @@ class Bench(Client):
     """A client whose every call is made in as many turns as it takes."""
 
     def __init__(self, folder, settings="", local=None):
+        super().__init__(folder)
         self.user, self.wire, self._waiting = ADA.user, Wire(), []
         self.config = folder / "daemon.toml"
         self.config.write_text(settings)

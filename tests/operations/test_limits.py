@@ -15,7 +15,7 @@ from cosched.core.errors import BadInputError, CoschedError
 from cosched.net import calls, link, local
 from cosched.net.allowance import Allowance
 from cosched.net.framing import HEADER, frame
-from cosched_daemon import admission
+from cosched_daemon import admission, paging
 from cosched_daemon.store import StoreError
 from support.model import ADA, BOB, array, request
 
@@ -32,7 +32,7 @@ def clock(monkeypatch):
         sleep(clock.step_s)
         return clock.now
 
-    for module in (admission, local, client):
+    for module in (admission, local, client, paging):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=monotonic, sleep=sleep))
     return clock
 
@@ -100,7 +100,7 @@ def test_a_job_whose_description_would_burden_daemon_or_agent_is_refused(bench):
         bench.add(request=request(ranks=1_000_000))
 
 
-def test_large_jobs_are_listed_in_smaller_pages(bench):
+def test_large_jobs_are_listed_in_smaller_pages(bench, clock):
     hosts = frozenset(f"{number:0250}" for number in range(4000))
     ids = [bench.add(request=request(excluded_hosts=hosts), hold=True) for _ in range(18)]
     assert len(bench.call(calls.ListJobs(), list)) == 16

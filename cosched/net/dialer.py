@@ -1,0 +1,111 @@
+"""A command's end of the Unix socket. A connection is used again for calls that follow closely."""
+
+import os
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from cosched.core.errors import DeniedError, UnreachableError
+from cosched.home import Home
+from cosched.net.calls import BusyError
+from cosched.net.framing import HEADER, socket_address
+
+TIMEOUT_S = 15
+# Far less than the other end waits for the next call, so that it never hangs up on one.
+_REUSED_WITHIN_S = 5
+
+
+class _Line:
+    def __init__(self, stream: socket.socket) -> None:
+        self.stream = stream
+        # The other end asks the kernel who is calling only once, and a child must not share it.
+        self.maker = os.getpid(), os.geteuid()
+        self.used_at = 0.0
+
+    def __del__(self) -> None:
+        self.stream.close()
+
+    def is_fit(self) -> bool:
+        if self.maker != (os.getpid(), os.geteuid()):
+            return False
+        try:
+            self.stream.setblocking(False)
+            self.stream.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            recent = time.monotonic() - self.used_at < _REUSED_WITHIN_S
+            return recent and isinstance(error, BlockingIOError)
+        return False
+
+
+class Dialer:
+    """Threads may share it, since a call takes its connection out of the list."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._idle: list[_Line] = []
+
+    @property
+    def connected(self) -> bool:
+        """Whether the process that gave the last answer, a moment ago, is still there."""
+        if line := self._idle_line():
+            self._idle.append(line)
+        return line is not None
+
+    def exchange(self, request: bytes, timeout_s: float) -> bytearray:
+        line = self._idle_line() or self._connect()
+        try:
+            line.stream.settimeout(timeout_s)
+            with suppress(ConnectionError):  # A refusal may be waiting to be read.
+                line.stream.sendall(request, socket.MSG_NOSIGNAL)
+            (size,) = HEADER.unpack(_read(line.stream, HEADER.size))
+            reply = _read(line.stream, size)
+        except BaseException as error:
+            line.stream.close()
+            if isinstance(error, OSError | EOFError):
+                what = "does not answer" if isinstance(error, TimeoutError) else "hung up"
+                raise UnreachableError(f"the daemon at {self._path} {what}") from None
+            raise
+        line.used_at = time.monotonic()
+        self._idle.append(line)
+        return reply
+
+    def hang_up(self) -> None:
+        self._idle.clear()
+
+    def _idle_line(self) -> _Line | None:
+        with suppress(IndexError):
+            while not (line := self._idle.pop()).is_fit():
+                pass
+            return line
+        return None
+
+    def _connect(self) -> _Line:
+        line = _Line(socket.socket(socket.AF_UNIX))
+        line.stream.settimeout(TIMEOUT_S)
+        try:
+            with socket_address(self._path) as address:
+                line.stream.connect(address)
+        except BlockingIOError:
+            raise BusyError(f"too many commands are waiting at {self._path}") from None
+        except PermissionError:
+            raise DeniedError(
+                f"cannot open {self._path}: a personal cluster serves only its own user"
+            ) from None
+        except OSError as error:
+            personal = self._path == Home.find().socket
+            advice = "`cosched up` starts one" if personal else "is coschedd or the gateway up?"
+            raise UnreachableError(
+                f"cannot reach the daemon at {self._path} ({error.strerror}); {advice}"
+            ) from None
+        return line
+
+
+def _read(stream: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    rest = memoryview(data)
+    while rest:
+        if not (count := stream.recv_into(rest)):
+            raise EOFError
+        rest = rest[count:]
+    return data

@@ -1,0 +1,66 @@
+"""The answers that are read from committed state."""
+
+import time
+
+from cosched import __version__
+from cosched.core.errors import CoschedError
+from cosched.core.job import Caller
+from cosched.net import calls
+from cosched.net.calls import MAX_MESSAGE_BYTES, Reply
+from cosched.net.tickets import Asker
+from cosched.net.views import Pong
+from cosched_daemon import listings
+from cosched_daemon.job_views import JobViews
+from cosched_daemon.node_views import Survey
+from cosched_daemon.paging import Page, Work, a_slice_of
+from cosched_daemon.part import Host
+from cosched_daemon.site_view import site_view
+
+
+def answer(host: Host, call: calls.Query, caller: Caller, asker: Asker) -> Work:
+    """Replies at its last step."""
+    value: object
+    match call:
+        case calls.Ping():
+            value = Pong(__version__, caller, calls.PROTOCOL)
+        case calls.Site():
+            value = site_view(host.cluster, host.settings)
+        case calls.Status():
+            survey = Survey(host.cluster, call.nodes)
+            while not survey.go_on(host.cluster, host.sessions.by_node, host.sessions.refusals):
+                yield
+            value = survey.view(host.cluster, host.store_fault)
+        case calls.ShowJobs():
+            page = Page()
+            while not _show_more(host.views(caller, time.time()), call, page):
+                yield
+            value = page.items
+        case _:
+            value = _about_jobs(host.views(caller, time.time()), call)
+    asker.reply(Reply.of(value))
+
+
+def _show_more(views: JobViews, call: calls.ShowJobs, page: Page) -> bool:
+    for job_id in a_slice_of(views.lookup.resolved(call.ids[len(page.items) :])):
+        if not page.add(views.one(job_id)):
+            most = MAX_MESSAGE_BYTES >> 20
+            raise CoschedError(f"the answer would be over {most} MiB; ask for fewer jobs at a time")
+    return len(page.items) == len(call.ids)
+
+
+def _about_jobs(views: JobViews, call: calls.Listing | calls.ShowArray | calls.Why) -> object:
+    match call:
+        case calls.ListJobs():
+            return listings.all_jobs(views, call)
+        case calls.FindBriefs():
+            return listings.found_briefs(views, call)
+        case calls.FindJobs():
+            return listings.found_jobs(views, call)
+        case calls.ListTasks():
+            return listings.tasks(views, call)
+        case calls.FindTaskBriefs():
+            return listings.task_briefs(views, call)
+        case calls.ShowArray():
+            return views.array_sets(call.job)
+        case calls.Why():
+            return views.why(*views.lookup.resolved([call.id]))
