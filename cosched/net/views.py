@@ -184,6 +184,8 @@ class NodeView(Struct, frozen=True, kw_only=True):
     protocol: int | None = None
     # The elastic pool that starts and stops it.
     pool: str | None = None
+    # Also while it is unreachable or off.
+    drained: bool = False
 
 
 class ClusterView(Struct, frozen=True):

@@ -31,7 +31,7 @@ def via(peer: Peer | None) -> str:
 
 
 def record(action: str, **facts: object) -> None:
-    log.log(NOTICE, "%s", _line(action, "ok", facts))
+    log.log(NOTICE, "%s", line(action, "ok", facts))
 
 
 class Refusals:
@@ -39,12 +39,12 @@ class Refusals:
         self._muffler = Muffler("refusals")
 
     def record(self, action: str, why: str, **facts: object) -> None:
-        line = _line(action, "refused", facts | {"why": why})
+        text = line(action, "refused", facts | {"why": why})
         source = " ".join(
             f"{key}={facts[key]}" for key in ("uid", "via", "address") if key in facts
         )
-        if self._muffler.lets_through(source, line):
-            log.log(NOTICE, "%s", line)
+        if self._muffler.lets_through(source, text):
+            log.log(NOTICE, "%s", text)
 
     def tick(self) -> None:
         self._muffler.tick()
@@ -132,7 +132,7 @@ def _describe(call: calls.Call | calls.PartCall | None) -> tuple[str, Mapping[st
     return "request", {}
 
 
-def _line(action: str, result: str, facts: Mapping[str, object]) -> str:
+def line(action: str, result: str, facts: Mapping[str, object]) -> str:
     pairs = (f"{key}={_value(value)}" for key, value in facts.items() if value is not None)
     return f"audit action={action} result={result} {' '.join(pairs)}"
 

@@ -129,6 +129,7 @@ def _node_view(cluster: Cluster, node: Node, session: Session | None, ready_gpus
         name=node.record.name,
         state=node.state,
         reason=node.record.drain_reason or strays or (lease.note if lease else ""),
+        drained=node.record.drain_reason is not None,
         pool=lease.pool if lease else None,
         emulated=hardware.emulated,
         cores=len(cores),

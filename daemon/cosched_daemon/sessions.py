@@ -252,7 +252,7 @@ class Sessions:
 
     def _drop(self, which: Callable[[Session], bool], reason: str) -> None:
         for name in [name for name, session in self.by_node.items() if which(session)]:
-            expected = self._cluster.nodes[name].state == "drained"
+            expected = self._cluster.nodes[name].state in ("drained", "stopping", "off")
             level = logging.INFO if expected else logging.WARNING
             log.log(level, "node %s is unreachable: %s", name, reason)
             del self.by_node[name]
