@@ -23,6 +23,7 @@ from cosched.simulate.packing import draw_arrivals
 from cosched.simulate.progress import progress_bars, throttled
 from cosched.simulate.source import read_source
 from cosched.simulate.trace import Trace
+from cosched.spelling import hint
 
 _DEFAULT_POLICY = "cosched"
 _DEFAULT_SEED = 1
@@ -122,7 +123,8 @@ def _policies(text: str) -> list[str]:
         return list(engine.POLICIES)
     for name in names:
         if name not in engine.POLICIES:
-            raise ArgumentTypeError(f"{name!r} is not one of {', '.join(engine.POLICIES)}")
+            known = ", ".join(engine.POLICIES) + hint(name, engine.POLICIES)
+            raise ArgumentTypeError(f"{name!r} is not one of {known}")
     return list(dict.fromkeys(names))
 
 
