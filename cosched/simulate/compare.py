@@ -3,27 +3,38 @@
 import multiprocessing
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from cosched.core.errors import CoschedError
+from cosched.progress import Report, throttled
 from cosched.simulate import engine
 from cosched.simulate.figures import Figures, measure
-from cosched.simulate.progress import Report, throttled
-from cosched.simulate.trace import Trace
+from cosched.simulate.trace import Outcome, Trace
+
+T = TypeVar("T", bound=Struct)
+# Runs in the worker, so that a schedule need not be sent back.
+Judge = Callable[[Trace, str, Outcome], T]
 
 
 def compare(trace: Trace, policies: Sequence[str], report: Report) -> list[Figures]:
+    return judge_each(trace, policies, report, measure)
+
+
+def judge_each(trace: Trace, policies: Sequence[str], report: Report, judge: Judge[T]) -> list[T]:
     waiting = list(policies)
     running: dict[Connection, tuple[str, BaseProcess]] = {}
-    results: dict[str, Figures] = {}
+    results: dict[str, T] = {}
     try:
         while waiting or running:
             while waiting and len(running) < len(os.sched_getaffinity(0)):
                 policy = waiting.pop(0)
-                pipe, process = _start(trace, policy)
+                pipe, process = _start(trace, policy, judge)
                 running[pipe] = policy, process
             ready = wait(list(running))
             for pipe in [pipe for pipe in running if pipe in ready]:
@@ -45,30 +56,33 @@ def compare(trace: Trace, policies: Sequence[str], report: Report) -> list[Figur
     return [results[policy] for policy in policies]
 
 
-def _start(trace: Trace, policy: str) -> tuple[Connection, BaseProcess]:
+def _start(trace: Trace, policy: str, judge: Judge[T]) -> tuple[Connection, BaseProcess]:
     """A forked worker has the trace without a copy being sent."""
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
-    process = context.Process(target=_work, args=(trace, policy, reader, writer), daemon=True)
+    work = trace, policy, judge, reader, writer
+    process = context.Process(target=_work, args=work, daemon=True)
     process.start()
     writer.close()
     return reader, process
 
 
-def _work(trace: Trace, policy: str, reader: Connection, writer: Connection) -> None:
+def _work(
+    trace: Trace, policy: str, judge: Judge[T], reader: Connection, writer: Connection
+) -> None:
     # Ctrl-C is the parent's to handle. If the parent dies, the broken pipe ends the work.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     reader.close()
     with suppress(BrokenPipeError):
         try:
-            writer.send(measure(trace, policy, engine.run(trace, policy, throttled(writer.send))))
+            writer.send(judge(trace, policy, engine.run(trace, policy, throttled(writer.send))))
         except CoschedError as error:
             writer.send(error)
 
 
-def _receive(pipe: Connection, policy: str) -> int | Figures:
+def _receive(pipe: Connection, policy: str) -> Any:
     try:
-        message: int | Figures | CoschedError = pipe.recv()
+        message = pipe.recv()
     except EOFError:
         raise CoschedError(f"the process that simulated {policy} died") from None
     if isinstance(message, CoschedError):
