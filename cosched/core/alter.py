@@ -92,7 +92,8 @@ def _vetted(
     """What submit would only warn of is refused, since the job is better off as it was."""
     queues = dict.fromkeys([DEFAULT_QUEUE, *cluster.policy.queues])
     if alteration.queue and alteration.queue not in queues:
-        raise BadInputError(f"there is no queue {spec.queue!r}; there are: {', '.join(queues)}")
+        known = ", ".join(queues) + submit.queue_hint(alteration.queue, queues)
+        raise BadInputError(f"there is no queue {spec.queue!r}; there are: {known}")
     if (alteration.priority or 0) > 0 and not caller.admin:
         raise DeniedError("only an administrator can raise a priority above 0")
     # What its queue gave it is taken back, since `vet` applies the queue's rules again.

@@ -1,6 +1,7 @@
 """Accepting a job. One that could never start is refused here, and blocks nobody."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 
 from msgspec.structs import replace
 
@@ -71,13 +72,19 @@ def is_feasible(cluster: Cluster, request: Request) -> bool:
     return True
 
 
+def queue_hint(name: str, queues: Iterable[str]) -> str:
+    close = get_close_matches(name[:80].lower(), queues, 1, cutoff=0.7)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
 def _complete(cluster: Cluster, spec: JobSpec, caller: Caller) -> JobSpec:
     """Fill in the defaults, and hold the job to what its owner may ask."""
     policy = cluster.policy
     warnings = []
     queue = spec.queue or DEFAULT_QUEUE
     if queue != DEFAULT_QUEUE and queue not in policy.queues:
-        warnings.append(f"there is no queue {queue!r}; the job is in the default queue")
+        guess = queue_hint(queue, policy.queues)
+        warnings.append(f"there is no queue {queue!r}; the job is in the default queue{guess}")
         queue = DEFAULT_QUEUE
     rules = policy.queue(queue)
     priority = spec.priority if caller.admin else min(0, spec.priority)
