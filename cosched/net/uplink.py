@@ -44,7 +44,7 @@ def tune(socket: zmq.Socket[bytes]) -> None:
     socket.heartbeat_timeout = 20_000
 
 
-class _Line:
+class Line:
     """The connection to one address."""
 
     def __init__(
@@ -113,9 +113,9 @@ class Uplink:
         keys = list(dict.fromkeys([daemon_key, next_daemon_key or daemon_key]))
         self.problem = self._silence = f"no answer from {' or '.join(addresses)}"
         self._context = zmq.Context()
-        self._lines = [_Line(self._context, each, keys, key) for each in addresses]
+        self._lines = [Line(self._context, each, keys, key) for each in addresses]
         # Those that are connected, the newest last.
-        self._open: list[_Line] = []
+        self._open: list[Line] = []
         self._hopeful_until = 0.0
 
     @classmethod
@@ -139,7 +139,7 @@ class Uplink:
         return self._current.address
 
     @property
-    def _current(self) -> _Line:
+    def _current(self) -> Line:
         return self._open[-1] if self._open else self._lines[0]
 
     def register(self, poller: zmq.Poller) -> None:
