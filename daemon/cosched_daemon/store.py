@@ -245,6 +245,18 @@ class Store:
         rows = self._db.execute(query, task_id.job, task_id.task or 0)
         return self._decode(_TASK, rows[0][0], f"job {task_id}") if rows else None
 
+    def tasks_from(
+        self, first: tuple[int, int], last_job: int, limit: int
+    ) -> Iterator[tuple[tuple[int, int], Task | None]]:
+        """By job and position, each decoded when it is asked for. None is a damaged one."""
+        query = """SELECT job, position, record FROM tasks WHERE (job, position) >= (?, ?)
+            AND job <= ? ORDER BY job, position LIMIT ?"""
+        for job, position, record in self._db.execute(query, *first, last_job, limit):
+            try:
+                yield (job, position), self._decode(_TASK, record, f"job {job}")
+            except DamagedRecordError:
+                yield (job, position), None
+
     def payload(self, number: int) -> bytes | None:
         return self.payloads.get(number)
 
