@@ -49,7 +49,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], object], str, str]] = {
     "--cores": ("cores", values.count, "N", "for each rank"),
     "--gpus": ("gpus", values.gpu_milli, "N", "for each rank; 0.25 is a share of one"),
     "--mem": ("mem", values.memory_mib, "SIZE", "for each rank"),
-    "--queue": ("queue", values.label, "NAME", "move it to another queue"),
+    "--queue": ("queue", values.label, "QUEUE", "move it to another queue"),
     "--account": ("account", values.label, "NAME", "charge it to another account"),
     "--priority": ("priority", values.priority, "N", "above 0 takes an administrator"),
     "--after": ("dependencies", _dependencies, "IDS", "12,13 or afterany:12:13 or none; replaces"),

@@ -22,13 +22,14 @@ class Parser(argparse.ArgumentParser):
     _words: tuple[str, ...] = ()
 
     def __init__(self, prog: str, description: str, examples: str = "", **more: Any) -> None:
+        more.setdefault("allow_abbrev", False)
         shown = "".join(f"  {line}\n" for line in examples.split("\n"))
         super().__init__(
             prog=prog,
             description=description,
             epilog=examples and f"examples:\n{shown}",
             formatter_class=_Formatter,
-            **{"allow_abbrev": False} | more,
+            **more,
         )
 
     def flag(self, *names: str, help: str) -> None:
@@ -38,11 +39,17 @@ class Parser(argparse.ArgumentParser):
     def actions(self) -> list[argparse.Action]:
         return [action for action in self._actions if action.help != argparse.SUPPRESS]
 
+    @property
+    def takes_a_command(self) -> bool:
+        return any(action.nargs == argparse.REMAINDER for action in self._actions)
+
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         self._meet(args)
         return super().parse_known_args(args, namespace)
 
-    def parse_known_intermixed_args(self, args: Any = None, namespace: Any = None) -> Any:
+    def parse_known_intermixed_args(  # type: ignore[override]
+        self, args: Any = None, namespace: Any = None
+    ) -> tuple[argparse.Namespace, list[str]]:
         self._meet(args)
         return super().parse_known_intermixed_args(args, namespace)
 
@@ -51,6 +58,8 @@ class Parser(argparse.ArgumentParser):
         for name in self._unknown_options():
             if option := self._option_like(name):
                 raise BadInputError(f"{name} is not an option; did you mean {option}?")
+        if message.endswith("?"):
+            raise BadInputError(message)
         raise BadInputError(f"{message}; see `{self.prog} --help`")
 
     def _meet(self, args: Iterable[str] | None) -> None:
@@ -79,11 +88,9 @@ class Parser(argparse.ArgumentParser):
             super()._check_value(action, value)
             return
         choices = [str(choice) for choice in action.choices]
-        name = "/".join(action.option_strings) or self.prog
-        refusal = f"{name}: {value[:80]!r} is not one of {', '.join(choices)}"
-        if advice := hint(value, choices):
-            raise BadInputError(refusal + advice)
-        self.error(refusal)
+        option = f"{action.option_strings[-1]}: " if action.option_strings else ""
+        refusal = f"{option}{value[:80]!r} is not one of {', '.join(choices)}"
+        self.error(refusal + hint(value, choices))
 
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):

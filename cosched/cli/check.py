@@ -46,7 +46,11 @@ def check(argv: list[str]) -> int:
         "sudo cosched check\ncosched check mpi",
     )
     parser.add_argument("--dir", type=Path, help="the configuration's folder")
-    folder: Path | None = parser.parse_args(argv).dir
+    parser.add_argument("verb", nargs="?", choices=["mpi"], help="test MPI across nodes instead")
+    arguments = parser.parse_args(argv)
+    if arguments.verb:
+        parser.error("mpi goes first")
+    folder: Path | None = arguments.dir
     if folder is None:
         home = Home.find()
         personal = (

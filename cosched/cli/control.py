@@ -1,16 +1,19 @@
 """cosched wait, cancel, hold, release, requeue and signal."""
 
 from signal import Signals
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from cosched.cli.arguments import Parser
 from cosched.cli.outcome import outcome
 from cosched.cli.output import say
 from cosched.client import Client
-from cosched.core.control import Verb
 from cosched.core.errors import BadInputError
 from cosched.core.job import State
 from cosched.core.spec import JobId, SignalTarget
+from cosched.spelling import hint
+
+if TYPE_CHECKING:  # It would bring in the whole scheduler.
+    from cosched.core.control import Verb
 
 
 def wait(argv: list[str]) -> int:
@@ -66,10 +69,12 @@ def signal_number(text: str) -> int:
         return int(known)
     if text in map(str, range(1, 65)):
         return int(text)
-    raise BadInputError(f"{text!r} is not a signal; write a name, such as USR1, or 1 to 64")
+    names = [name.removeprefix("SIG") for name in Signals.__members__]
+    advice = hint(text.upper().removeprefix("SIG"), names, "write a name, such as USR1, or 1 to 64")
+    raise BadInputError(f"{text!r} is not a signal{advice}")
 
 
-def act(verb: Verb, ids: list[JobId], program: str = "cosched") -> int:
+def act(verb: "Verb", ids: list[JobId], program: str = "cosched") -> int:
     return report(Client().control(verb, ids), program)
 
 

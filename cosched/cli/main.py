@@ -1,66 +1,78 @@
-"""Finds the command, runs it, and turns its errors into a message and an exit status."""
+"""Finds the command, runs it, and turns its errors into a message and an exit status.
 
-import importlib
+A submit has about ten milliseconds in all, so this imports nothing of the standard library's that
+Python has not already loaded.
+"""
+
+import gc
 import os
-import signal
 import sys
-from collections.abc import Callable
-from typing import NamedTuple
 
 from cosched import __version__
 from cosched.cli.output import say
 from cosched.core.errors import BadInputError, CoschedError
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
-class Command(NamedTuple):
-    # The function of the command's name in this module takes the arguments.
-    module: str
-    summary: str
+    Run = Callable[[list[str]], int | None]
 
+# As a shell reports death by SIGINT and by SIGPIPE.
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
 
+# Each command's module, in which the function of its name takes the arguments, and its summary.
 SECTIONS = {
     "Jobs": {
-        "submit": Command("cosched.cli.submit", "queue a script or a command"),
-        "run": Command("cosched.steps.command", "start tasks across a job, or in a new one"),
-        "jobs": Command("cosched.cli.jobs", "list jobs"),
-        "why": Command("cosched.cli.jobs", "explain why a job waits, or how it ended"),
-        "logs": Command("cosched.cli.logs", "print or follow a job's output"),
-        "wait": Command("cosched.cli.control", "wait for jobs to end"),
-        "cancel": Command("cosched.cli.control", "end jobs"),
-        "hold": Command("cosched.cli.control", "keep jobs from starting"),
-        "release": Command("cosched.cli.control", "let held jobs start"),
-        "requeue": Command("cosched.cli.control", "stop running jobs and queue them again"),
-        "alter": Command("cosched.cli.alter", "change a job that is already queued"),
-        "signal": Command("cosched.cli.control", "send a signal to running jobs"),
-        "status": Command("cosched.cli.status", "show who has which cores and GPUs"),
-        "shims": Command("cosched.cli.shims", "put sbatch, srun, qsub and their kin in a folder"),
+        "submit": ("cosched.cli.quick_submit", "queue a script or a command"),
+        "run": ("cosched.steps.command", "start tasks across a job, or in a new one"),
+        "jobs": ("cosched.cli.jobs", "list jobs"),
+        "why": ("cosched.cli.why", "explain why a job waits, or how it ended"),
+        "logs": ("cosched.cli.logs", "print or follow a job's output"),
+        "wait": ("cosched.cli.control", "wait for jobs to end"),
+        "cancel": ("cosched.cli.control", "end jobs"),
+        "hold": ("cosched.cli.control", "keep jobs from starting"),
+        "release": ("cosched.cli.control", "let held jobs start"),
+        "requeue": ("cosched.cli.control", "stop running jobs and queue them again"),
+        "alter": ("cosched.cli.alter", "change a job that is already queued"),
+        "signal": ("cosched.cli.control", "send a signal to running jobs"),
+        "status": ("cosched.cli.status", "show who has which cores and GPUs"),
+        "completion": ("cosched.cli.completion", "print Tab completion for bash, zsh or fish"),
+        "shims": ("cosched.cli.shims", "put sbatch, srun, qsub and their kin in a folder"),
     },
     "A cluster on this machine": {
-        "up": Command("cosched.cli.personal", "start it, here or across a Slurm or PBS allocation"),
-        "down": Command("cosched.cli.personal", "stop it"),
-        "demo": Command("cosched.demo.tour", "run MPI, threaded and GPU jobs side by side"),
+        "up": ("cosched.cli.personal", "start it, here or across a Slurm or PBS allocation"),
+        "down": ("cosched.cli.personal", "stop it"),
+        "demo": ("cosched.demo.tour", "run MPI, threaded and GPU jobs side by side"),
     },
     "Offline": {
-        "simulate": Command("cosched.cli.simulate", "replay a workload under each policy"),
+        "simulate": ("cosched.cli.simulate", "replay a workload under each policy"),
     },
     "Administration": {
-        "init": Command("cosched.cli.deploy", "write the daemon's configuration and key"),
-        "join": Command("cosched.cli.deploy", "write a node's configuration and key"),
-        "node": Command("cosched.cli.nodes", "add, drain, resume or remove nodes"),
-        "state": Command("cosched.cli.state", "back up, restore or move the daemon's state"),
-        "key": Command("cosched.cli.key", "list, replace or revoke keys"),
-        "reload": Command("cosched.cli.reload", "put a changed configuration in force"),
-        "check": Command("cosched.cli.check", "diagnose this node, or MPI across nodes"),
+        "init": ("cosched.cli.deploy", "write the daemon's configuration and key"),
+        "join": ("cosched.cli.deploy", "write a node's configuration and key"),
+        "node": ("cosched.cli.nodes", "add, drain, resume or remove nodes"),
+        "state": ("cosched.cli.state", "back up, restore or move the daemon's state"),
+        "key": ("cosched.cli.key", "list, replace or revoke keys"),
+        "reload": ("cosched.cli.reload", "put a changed configuration in force"),
+        "check": ("cosched.cli.check", "diagnose this node, or MPI across nodes"),
     },
 }
 COMMANDS = {name: command for section in SECTIONS.values() for name, command in section.items()}
 
 
 def main() -> int:
-    return guarded("cosched", _dispatch, sys.argv[1:])
+    return run_program("cosched", _dispatch, sys.argv[1:])
 
 
-def guarded(program: str, run: Callable[[list[str]], int | None], argv: list[str]) -> int:
+def run_program(program: str, run: "Run", argv: list[str]) -> int:
+    """For a process that ends with this, and so need not search its heap for garbage then."""
+    status = guarded(program, run, argv)
+    gc.freeze()
+    return status
+
+
+def guarded(program: str, run: "Run", argv: list[str]) -> int:
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
@@ -71,7 +83,7 @@ def guarded(program: str, run: Callable[[list[str]], int | None], argv: list[str
     except BrokenPipeError:
         # Or Python would complain again when it flushes on the way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return _BROKEN_PIPE
     except CoschedError as error:
         say(str(error), program)
         return error.exit_status
@@ -79,7 +91,7 @@ def guarded(program: str, run: Callable[[list[str]], int | None], argv: list[str
         say(f"{error.filename}: {error.strerror}" if error.filename else str(error), program)
         return 1
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return _INTERRUPTED
     return status
 
 
@@ -94,13 +106,19 @@ def _dispatch(argv: list[str]) -> int | None:
         print(_usage(), file=sys.stdout if name else sys.stderr)
         return 0 if name else BadInputError.exit_status
     if name not in COMMANDS:
-        import difflib
+        from cosched.cli.synonyms import advice_on
 
-        close = difflib.get_close_matches(name, COMMANDS, 1)
-        hint = f"did you mean {close[0]}?" if close else "`cosched --help` lists them"
-        raise BadInputError(f"there is no command {name!r}; {hint}")
-    status: int | None = getattr(importlib.import_module(COMMANDS[name].module), name)(arguments)
-    return status
+        raise BadInputError(f"there is no command {name[:80]!r}{advice_on(name, COMMANDS)}")
+    return load_command(name)(arguments)
+
+
+def load_command(name: str) -> "Run":
+    return function_in(COMMANDS[name][0], name)
+
+
+def function_in(module: str, name: str) -> "Run":
+    run: Run = getattr(__import__(module, fromlist=[name]), name)
+    return run
 
 
 def _usage() -> str:
@@ -110,5 +128,5 @@ def _usage() -> str:
         "Packs CPU and GPU jobs onto the same nodes.",
     ]
     for title, section in SECTIONS.items():
-        lines += ["", f"{title}:", *(f"  {n:9}{command.summary}" for n, command in section.items())]
+        lines += ["", f"{title}:", *(f"  {n:12}{summary}" for n, (_, summary) in section.items())]
     return "\n".join([*lines, "", "`cosched COMMAND --help` says more."])

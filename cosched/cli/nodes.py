@@ -11,6 +11,7 @@ from cosched.config.settings import SYSTEM_FOLDER
 from cosched.core.errors import BadInputError, CoschedError
 from cosched.core.maintenance import NodeVerb
 from cosched.core.units import plural
+from cosched.spelling import hint
 
 _REVOCATION_S = 10
 _ABOUT: dict[NodeVerb, str] = {
@@ -18,6 +19,11 @@ _ABOUT: dict[NodeVerb, str] = {
     "resume": "Let drained nodes take jobs again.",
     "remove": "Forget nodes whose agents have stopped. An agent that connects again is added\n"
     "back, unless its key is revoked.",
+}
+_EXAMPLES = {
+    "drain": "cosched node drain 'n[1-4]' --reason 'new GPUs'",
+    "resume": "cosched node resume 'n[1-4]'",
+    "remove": "cosched node remove n2\ncosched node remove n2 --force --revoke",
 }
 
 
@@ -38,7 +44,7 @@ def node(argv: list[str]) -> None:
 
 
 def _maintain(verb: NodeVerb, argv: list[str]) -> None:
-    parser = Parser(f"cosched node {verb}", _ABOUT[verb])
+    parser = Parser(f"cosched node {verb}", _ABOUT[verb], _EXAMPLES[verb])
     parser.add_argument("nodes", nargs="+", metavar="NODE", help="a name, n1,n2 or n[1-4,7]")
     parser.set_defaults(reason="", force=False, revoke=False)
     if verb == "drain":
@@ -53,9 +59,15 @@ def _maintain(verb: NodeVerb, argv: list[str]) -> None:
         raise BadInputError("a reason may have 1,000 characters at most")
     names = expand_names(arguments.nodes)
     client = Client()
+    nodes = client.status().nodes
+    known = {node.name for node in nodes}
+    if unknown := [name for name in names if name not in known]:
+        advice = hint(unknown[0], known, "`cosched status` lists them")
+        raise BadInputError(f"there is no node {unknown[0]!r}{advice}")
     if arguments.revoke:
         _cut_off(client, names, arguments.dir)
-    busy = [node for node in client.status().nodes if node.name in names and node.jobs]
+        nodes = client.status().nodes
+    busy = [node for node in nodes if node.name in names and node.jobs]
     silent = [node for node in busy if node.state == "unreachable"]
     if verb == "remove" and silent and not arguments.force:
         raise CoschedError(
@@ -71,9 +83,6 @@ def _cut_off(client: Client, names: list[str], folder: Path) -> None:
     """Returns once the daemon has let go of their agents, whoever runs them."""
     from cosched.cli.key import revoke
 
-    known = {node.name for node in client.status().nodes}
-    if unknown := [name for name in names if name not in known]:
-        raise BadInputError(f"there is no node {unknown[0]!r}; `cosched status` lists them")
     for path in revoke(folder, names, ["agent"]):
         say(f"revoked {path}")
     deadline = time.monotonic() + _REVOCATION_S

@@ -1,8 +1,9 @@
 """A job's state in a phrase."""
 
+from cosched.cli.listing import Listed
 from cosched.core.job import State
-from cosched.net.views import JobView
 
+EMULATED = "The nodes are emulated."
 _PHRASES = {
     State.COMPLETED: "completed",
     State.FAILED: "failed",
@@ -20,7 +21,7 @@ _OPENINGS = {
 }
 
 
-def outcome(job: JobView) -> str:
+def outcome(job: Listed) -> str:
     phrase = _PHRASES.get(job.state, f"is {job.state}")
     remarks = detail(job)
     opening, wording = _OPENINGS.get(job.state, ("", ""))
@@ -29,7 +30,7 @@ def outcome(job: JobView) -> str:
     return f"job {job.id} {phrase}" + (f": {remarks}" if remarks else "")
 
 
-def detail(job: JobView) -> str:
+def detail(job: Listed) -> str:
     if job.tasks is not None:
         # "held by its owner" takes the place of "held".
         names = {s: job.reason if job.reason.startswith(f"{s} by ") else s for s in job.tasks}

@@ -16,8 +16,12 @@ def say(message: str, program: str = "cosched") -> None:
 
 
 def print_json(value: object) -> None:
+    print(json_text(value))
+
+
+def json_text(value: object) -> str:
     import json
 
     import msgspec
 
-    print(json.dumps(msgspec.to_builtins(value, builtin_types=[bytes]), default=os.fsdecode))
+    return json.dumps(msgspec.to_builtins(value, builtin_types=[bytes]), default=os.fsdecode)

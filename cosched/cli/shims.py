@@ -12,10 +12,12 @@ from cosched.core.errors import BadInputError
 from cosched.files import write_atomically
 
 _HEAD = "#!/bin/sh\n# Written by `cosched shims`.\n"
+# `python -m` would add a third to the time that a submit takes.
+_PROGRAM = "from cosched.compat import main; raise SystemExit(main())"
 
 
 def shims(argv: list[str]) -> None:
-    names = ", ".join(COMMANDS)
+    names = ", ".join(sorted(COMMANDS))
     parser = Parser(
         "cosched shims",
         textwrap.fill(
@@ -34,6 +36,6 @@ def shims(argv: list[str]) -> None:
     # A job that is submitted through a shim gets this folder on its PATH.
     where = f"export COSCHED_SHIMS={shlex.quote(str(folder.resolve()))}\n"
     for name in COMMANDS:
-        command = f'exec {python} -E -P -m cosched.compat {name} "$@"\n'
+        command = f'exec {python} -E -P -c {shlex.quote(_PROGRAM)} {name} "$@"\n'
         write_atomically(folder / name, _HEAD + where + command, 0o755)
     say(f"{names} are in {folder}; put it on your PATH")

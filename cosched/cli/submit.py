@@ -1,36 +1,55 @@
-"""cosched submit, which is also qsub and sbatch."""
+"""cosched submit, which is also qsub and sbatch, from wherever `quick_submit` has left off."""
 
 import os
-import pwd
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import islice
+from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
-from cosched import __version__
+from cosched import __version__, places
+from cosched.cli.announcement import Manner
 from cosched.cli.outcome import outcome
-from cosched.cli.output import print_json, say
+from cosched.cli.output import say
+from cosched.cli.quick_submit import Progress, identity
 from cosched.client import Client
-from cosched.config.settings import SYSTEM_FOLDER
-from cosched.core.errors import BadInputError
+from cosched.core.errors import BadInputError, UnreachableError
 from cosched.core.job import State
 from cosched.core.request import Request
 from cosched.core.spec import Dependency, JobId, JobSpec
-from cosched.home import Home, find_socket
 from cosched.jobscript import HelpRequested, Submission, VersionRequested, parse_submission, usage
 from cosched.jobscript.settings import Command
 from cosched.jobscript.site import SiteMap
+from cosched.net import calls
 from cosched.net.views import Submitted
 from cosched.payload import MAX_SCRIPT_BYTES
 
 _MAX_WIDER_TRIES = 8
 
 
-def submit(argv: list[str], command: Command = "submit") -> int:
+def carry_on(argv: list[str], command: Command, progress: Progress) -> int:
+    def read() -> Submission:
+        stdin = progress.stdin
+        return read_submission(argv, command, None if stdin is None else lambda: stdin)
+
+    if progress.call is None:
+        return _from_the_start(read, command)
+    client = Client(on_outage=say)
     try:
-        submission = read_submission(argv, command)
+        submitted = _settle(client, progress.call, progress.reply)
+    except BadInputError as refusal:
+        submission = read()
+        submitted = _send_wider(client, submission, submission.spec, refusal)
+    return _announce(client, submitted, msgspec.msgpack.decode(progress.manner, type=Manner))
+
+
+def _from_the_start(read: Callable[[], Submission], command: Command) -> int:
+    try:
+        submission = read()
     except HelpRequested:
         print(usage(command))
         return 0
@@ -47,41 +66,42 @@ def submit(argv: list[str], command: Command = "submit") -> int:
 
         return attach(submission)
     client = Client(on_outage=say)
-    submitted = send(client, submission)
-    # Workflow tools read the two streams of qsub and sbatch as one, and expect the id alone.
-    if (command == "submit" or sys.stderr.isatty()) and not submission.quiet:
-        for warning in submitted.warnings:
-            say(f"warning: {warning}")
-    if submission.json:
-        print_json(submitted)
-    elif command != "sbatch" or submission.parsable:
-        print(submitted.id)
-    elif not submission.quiet:
-        print(f"Submitted batch job {submitted.id}")
-    sys.stdout.flush()
-    return _await(client, JobId.parse(submitted.id)) if submission.wait else 0
+    return _announce(client, send(client, submission), Manner.of(submission, command))
 
 
-def read_submission(argv: list[str], command: Command = "submit") -> Submission:
+def _settle(client: Client, call: bytes, reply: bytes | None) -> Submitted:
+    """The outcome of a call that has been sent once."""
+    if reply is not None:
+        with suppress(UnreachableError, msgspec.DecodeError):
+            return msgspec.msgpack.decode(reply, type=calls.Reply).unwrap(Submitted)
+    return client.deliver(msgspec.msgpack.decode(call, type=calls.Submit))
+
+
+def _announce(client: Client, submitted: Submitted, manner: Manner) -> int:
+    for warning in manner.warnings(submitted, bool(sys.stderr and sys.stderr.isatty())):
+        say(warning)
+    print(manner.output(submitted), end="", flush=True)
+    return _await(client, JobId.parse(submitted.id)) if manner.wait else 0
+
+
+def read_submission(
+    argv: list[str], command: Command = "submit", read_stdin: Callable[[], bytes] | None = None
+) -> Submission:
     try:
         cwd = os.getcwdb()
     except FileNotFoundError:
         raise BadInputError("the current directory has been removed; change to another") from None
-    os.umask(umask := os.umask(0))
-    try:
-        user = pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        user = str(os.getuid())
+    user, home, umask = identity()
     return parse_submission(
         argv,
         command=command,
         environment=os.environb,
         cwd=cwd,
-        home=os.path.expanduser(b"~"),
+        home=home,
         umask=umask,
-        read_stdin=_read_stdin,
-        user=os.fsencode(user),
-        site=_read_site_map(),
+        read_stdin=read_stdin or _read_stdin,
+        user=user,
+        site=read_site_map(places.socket_path()),
     )
 
 
@@ -90,13 +110,17 @@ def send(client: Client, submission: Submission) -> Submitted:
     spec = _with_named_parents(client, submission)
     try:
         return client.submit(spec, submission.payload)
-    except BadInputError:
-        for request in islice(_wider_requests(client, submission), _MAX_WIDER_TRIES):
-            try:
-                return client.submit(replace(spec, request=request), submission.payload)
-            except BadInputError:
-                continue
-        raise
+    except BadInputError as refusal:
+        return _send_wider(client, submission, spec, refusal)
+
+
+def _send_wider(
+    client: Client, submission: Submission, spec: JobSpec, refusal: BadInputError
+) -> Submitted:
+    for request in islice(_wider_requests(client, submission), _MAX_WIDER_TRIES):
+        with suppress(BadInputError):
+            return client.submit(replace(spec, request=request), submission.payload)
+    raise refusal
 
 
 def _with_named_parents(client: Client, submission: Submission) -> JobSpec:
@@ -106,7 +130,7 @@ def _with_named_parents(client: Client, submission: Submission) -> JobSpec:
         return spec
     named = [
         Dependency(kind, JobId.parse(job.id))
-        for job in client.jobs(user=client.ping().caller.user.name)
+        for job in client.briefs(user=client.ping().caller.user.name)
         for pattern, kind in submission.after_names.items()
         if job.name == pattern or fnmatchcase(job.name, pattern)
     ]
@@ -132,15 +156,15 @@ def _wider_requests(client: Client, submission: Submission) -> Iterator[Request]
 
 
 def _read_site_map() -> SiteMap:
-    """A personal cluster has a map of its own, as its queues and GPUs are not the site's."""
-    home = Home.find()
-    personal, system = home.config("submit"), SYSTEM_FOLDER / "submit.toml"
-    for path in [personal, system] if find_socket() == home.socket else [system]:
-        if os.path.exists(path):
-            from cosched.config.reader import read_settings
+    return read_site_map(places.socket_path())
 
-            return read_settings(path, SiteMap)
-    return SiteMap()
+
+def read_site_map(socket: str | Path) -> SiteMap:
+    if not (path := places.site_map_path(str(socket))):
+        return SiteMap()
+    from cosched.config.reader import read_settings
+
+    return read_settings(Path(path), SiteMap)
 
 
 def _read_stdin() -> bytes:

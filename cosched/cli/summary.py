@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator
 
+from cosched.cli.outcome import EMULATED
 from cosched.cli.table import align, known, known_size
 from cosched.core.attempt import Share
 from cosched.core.energy import describe_energy
@@ -13,8 +14,6 @@ from cosched.core.units import format_duration, format_size, plural
 from cosched.cpu_list import format_cpu_list
 from cosched.net.views import JobView
 from cosched.sizing import Sizing
-
-EMULATED = "The nodes are emulated."
 
 
 def particulars(job: JobView) -> Iterator[str]:

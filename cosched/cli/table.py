@@ -2,18 +2,20 @@
 
 import os
 import re
-import shutil
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from itertools import repeat
+from typing import TypeVar
 
-from rich.cells import cell_len, set_cell_size
-from rich.color import ColorSystem
-from rich.style import Style
-
+from cosched.cli.output import printable
 from cosched.core.errors import BadInputError
 from cosched.core.units import format_size
 from cosched.cpu_list import runs
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 GAP = "  "
 _ESCAPE = re.compile(r"\x1b\[[\d;]*m")
@@ -23,6 +25,8 @@ _MOST_NAMES = 100_000
 
 
 def screen_width() -> int:
+    import shutil
+
     return shutil.get_terminal_size().columns
 
 
@@ -30,15 +34,43 @@ def paint(text: str, style: str) -> str:
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     if plain or not style or not sys.stdout.isatty():
         return text
+    from rich.color import ColorSystem
+    from rich.style import Style
+
     return Style.parse(style).render(text, color_system=ColorSystem.STANDARD)
 
 
 def width_of(text: str) -> int:
+    if _is_plain(text):
+        return len(text)
+    from rich.cells import cell_len
+
     return cell_len(_ESCAPE.sub("", text))
 
 
+def _is_plain(text: str) -> bool:
+    return text.isascii() and text.isprintable()
+
+
 def shorten(text: str, width: int) -> str:
+    if _is_plain(text):
+        return text if len(text) <= width else text[: max(1, width - 1)] + "~"
+    from rich.cells import cell_len, set_cell_size
+
     return text if cell_len(text) <= width else set_cell_size(text, max(1, width - 1)) + "~"
+
+
+def each_once(convert: Callable[[T], U], values: Iterable[T]) -> list[U]:
+    """A long column has few different values."""
+    return list(map(cache(convert), values))
+
+
+def fitted(texts: Sequence[str], width: int | None = None) -> Sequence[str]:
+    """A column of users' text, made printable and no wider than this."""
+    if _is_plain("".join(texts)) and (width is None or max(map(len, texts), default=0) <= width):
+        return texts
+    shown = each_once(printable, texts)
+    return shown if width is None else each_once(lambda text: shorten(text, width), shown)
 
 
 def known(value: float | None, template: str) -> str:
@@ -49,20 +81,29 @@ def known_size(size_mib: int | None) -> str:
     return "?" if size_mib is None else format_size(size_mib)
 
 
+def column_width(cells: Sequence[str]) -> int:
+    return max(map(len, cells) if _is_plain("".join(cells)) else map(width_of, set(cells)))
+
+
 def column_widths(rows: Sequence[Sequence[str]]) -> list[int]:
-    return [max(map(width_of, column)) for column in zip(*rows, strict=True)]
+    return [column_width(column) for column in zip(*rows, strict=True)]
+
+
+def padded(cells: Sequence[str], width: int, side: str) -> list[str]:
+    pad = str.ljust if side == "<" else str.rjust
+    if _is_plain("".join(cells)):
+        return list(map(pad, cells, repeat(width)))
+    return each_once(lambda cell: pad(cell, width + len(cell) - width_of(cell)), cells)
 
 
 def align(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
     """The first row is the heading. `sides` has < or > for each column."""
-    widths = column_widths(rows)
-    lines = []
-    for row in rows:
-        padding = (" " * (width - width_of(cell)) for cell, width in zip(row, widths, strict=True))
-        cells = zip(row, padding, sides, strict=False)
-        lines.append(
-            GAP.join(c + pad if side == "<" else pad + c for c, pad, side in cells).rstrip()
-        )
+    return align_columns(list(zip(*rows, strict=True)), sides)
+
+
+def align_columns(columns: Sequence[Sequence[str]], sides: str) -> list[str]:
+    even = (padded(c, column_width(c), side) for c, side in zip(columns, sides, strict=False))
+    lines = list(map(str.rstrip, map(GAP.join, zip(*even, strict=True))))
     return [paint(lines[0], "bold"), *lines[1:]]
 
 

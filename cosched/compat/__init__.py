@@ -1,10 +1,13 @@
 """Other schedulers' commands, as thin skins on the client."""
 
+import sys
+
+from cosched.cli.main import function_in, run_program
+
 _MODULES = {
-    "pbs": ("qsub", "qdel", "qhold", "qrls", "qsig", "qalter"),
+    "pbs": ("qdel", "qhold", "qrls", "qsig", "qalter"),
     "pbs_status": ("qstat", "qselect"),
     "pbs_nodes": ("pbsnodes",),
-    "slurm.sbatch": ("sbatch",),
     "slurm.squeue": ("squeue",),
     "slurm.scancel": ("scancel",),
     "slurm.sacct": ("sacct",),
@@ -15,3 +18,10 @@ _MODULES = {
 }
 # Each command is the function of its name in its module.
 COMMANDS = {name: f"{__name__}.{module}" for module, names in _MODULES.items() for name in names}
+COMMANDS |= dict.fromkeys(("qsub", "sbatch"), "cosched.cli.quick_submit")
+
+
+def main() -> int:
+    """What a shim calls, with its own name as the first argument."""
+    name, *arguments = sys.argv[1:]
+    return run_program(name, lambda argv: function_in(COMMANDS[name], name)(argv), arguments)

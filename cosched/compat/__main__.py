@@ -1,8 +1,5 @@
-import importlib
 import sys
 
-from cosched.cli.main import guarded
-from cosched.compat import COMMANDS
+from cosched.compat import main
 
-name, *arguments = sys.argv[1:]
-sys.exit(guarded(name, getattr(importlib.import_module(COMMANDS[name]), name), arguments))
+sys.exit(main())

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import Literal
 
 from cosched import __version__
+from cosched.cli.listing import Listed
 from cosched.client import Client
 from cosched.core.spec import JobSpec
-from cosched.net.views import JobView
+from cosched.net.briefs import JobBrief, fewest_nodes
 
 VERSION = f"cosched {__version__}"
 
@@ -21,11 +22,11 @@ def clock(seconds: float) -> str:
     return f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
 
 
-def node_count(job: JobView) -> int:
+def node_count(job: Listed) -> int:
     """Before it starts, the fewest that it can get."""
-    if job.allocation:
-        return len(job.allocation)
-    return job.request.nodes or sum(g.count for g in job.request.groups if g.own_node) + 1
+    if isinstance(job, JobBrief):
+        return job.node_count
+    return len(job.allocation) or fewest_nodes(job.request)
 
 
 def current_queues(client: Client, names: Iterable[str]) -> list[str]:

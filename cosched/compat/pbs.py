@@ -1,4 +1,4 @@
-"""qsub, and the PBS commands that act on jobs."""
+"""The PBS commands that act on jobs."""
 
 import argparse
 from typing import Any
@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from cosched.cli.arguments import Parser
 from cosched.cli.control import act, report, signal_number
-from cosched.cli.submit import submit
 from cosched.client import Client
 from cosched.compat.arrays import read_indices
 from cosched.compat.common import VERSION, items, spec_from
@@ -18,18 +17,12 @@ from cosched.core.spec import JobId
 
 # The options of qsub that qalter takes too, and the field that each sets.
 _ALTERABLE = {"N": "name", "A": "account", "p": "priority", "q": "queue", "a": "begin_at"}
+_EXAMPLES = {"qsig": "qsig -s USR1 12", "qalter": "qalter -l walltime=2:00:00 12"}
 
 
 def job_id(text: str) -> JobId:
     """There is only one server, so `12@server` is job 12."""
     return JobId.parse(text.partition("@")[0] or text)
-
-
-def qsub(argv: list[str]) -> int:
-    if argv == ["--version"]:
-        print(VERSION)
-        return 0
-    return submit(argv, "qsub")
 
 
 def qdel(argv: list[str]) -> int:
@@ -44,7 +37,7 @@ def qdel(argv: list[str]) -> int:
         client = Client()
         me = client.ping().caller.user.name
         # Newest first, so that no job is let start by the end of one that it depends on.
-        ids += reversed([JobId.parse(job.id) for job in client.jobs() if job.user == me])
+        ids += reversed([JobId.parse(job.id) for job in client.briefs(user=me)])
     return act("cancel", ids, "qdel")
 
 
@@ -145,7 +138,7 @@ def _resized(old: Request, asked: Request, whole: bool) -> Request:
 
 
 def _parser(name: str, about: str, *, tasks: bool = False) -> Parser:
-    parser = Parser(name, about)
+    parser = Parser(name, about, _EXAMPLES.get(name, f"{name} 12 13\n{name} -t 1-5 14"))
     parser.add_argument("ids", nargs="+", metavar="ID", help="a job, an array or one of its tasks")
     parser.add_argument("--version", action="version", version=VERSION)
     if tasks:

@@ -30,7 +30,11 @@ _SUMMARY: Heading = (
 
 
 def pbsnodes(argv: list[str]) -> int:
-    parser = Parser("pbsnodes", "Show nodes, or take them out of service and back.")
+    parser = Parser(
+        "pbsnodes",
+        "Show nodes, or take them out of service and back.",
+        "pbsnodes -a\npbsnodes -o n2",
+    )
     parser.add_argument("names", nargs="*", metavar="NODE", help="by default, all")
     parser.flag("-a", "-v", help="accepted; all nodes are shown unless some are named")
     parser.flag("-l", help=f"names and states: of nodes out of service, or of {'|'.join(_LISTED)}")

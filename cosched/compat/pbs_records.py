@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from cosched import __version__
+from cosched.cli.listing import Listed
 from cosched.cli.outcome import outcome
 from cosched.cli.output import printable
 from cosched.compat.common import clock, node_count
@@ -29,9 +30,9 @@ _COUNTED = {"Queued": "Q", "Held": "H", "Waiting": "W", "Running": "RS"}
 _STOPPED = {State.CANCELLED: (265, 265), State.TIMEOUT: (-11, -29), State.OUT_OF_MEMORY: (-10, -27)}
 
 
-def letter(job: JobView, state: State | None = None) -> str:
+def letter(job: Listed, state: State | None = None) -> str:
     state = state or job.state
-    if state is State.PENDING and (job.begin_at or 0) > time.time():
+    if job.begin_at and state is State.PENDING and job.begin_at > time.time():
         return "W"
     return _LETTERS.get(state, "C")
 
@@ -110,7 +111,7 @@ def _moment(at: float | None) -> str | None:
     return None if at is None else time.ctime(at)
 
 
-def count_letters(jobs: Iterable[JobView]) -> Counter[str]:
+def count_letters(jobs: Iterable[Listed]) -> Counter[str]:
     """Each task of an array counts as a job. Those that have ended do not count."""
     counts: Counter[str] = Counter()
     for job in jobs:

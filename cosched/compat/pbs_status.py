@@ -3,9 +3,11 @@
 import argparse
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from typing import cast
 
 from cosched.cli.arguments import Parser
 from cosched.cli.control import report
+from cosched.cli.listing import Listed, no_collection
 from cosched.client import Client
 from cosched.compat import pbs_records, pbs_tables
 from cosched.compat.common import VERSION, clock, current_queues, items
@@ -37,6 +39,7 @@ def _parser() -> Parser:
         "qstat",
         "List jobs. States: Q queued, H held, W before its start time, R running,\n"
         "S frozen, C ended (F with -f -x, and in JSON).",
+        "qstat -u ada\nqstat -f 12",
     )
     parser.add_argument("names", nargs="*", metavar="ID", help="a job, a queue or @server")
     parser.add_argument("-u", action="append", metavar="USER", help="their jobs, in the wide table")
@@ -59,6 +62,7 @@ def _parser() -> Parser:
     return parser
 
 
+@no_collection()
 def qstat(argv: list[str]) -> int:
     arguments = _parser().parse_intermixed_args(argv)
     client = Client()
@@ -71,15 +75,16 @@ def qstat(argv: list[str]) -> int:
     names = arguments.names
     if arguments.f or arguments.F:
         names = [_as_current(client, name) for name in names]
-    jobs, problems = _select(client, names, arguments.u, arguments.x or arguments.H)
+    detailed = any((arguments.f, arguments.F, arguments.n, arguments.t))
+    jobs, problems = _select(client, names, arguments.u, arguments.x or arguments.H, detailed)
     jobs = [job for job in jobs if job.tasks or not arguments.J]
     if arguments.t:
-        jobs = [row for job in jobs for row in (client.tasks(job) if job.tasks else [job])]
+        jobs = [row for job in _views(jobs) for row in (client.tasks(job) if job.tasks else [job])]
     if letters := "RS" * arguments.r + "QHW" * arguments.i + "C" * arguments.H:
         jobs = [job for job in jobs if letter(job) in letters]
     if arguments.f or arguments.F:
         as_pro = bool(arguments.x or arguments.H or arguments.F)
-        records = {job.id: pbs_records.job_attributes(job, as_pro=as_pro) for job in jobs}
+        records = {job.id: pbs_records.job_attributes(job, as_pro=as_pro) for job in _views(jobs)}
         _print_records(records, arguments, "Job Id: ", "Jobs")
     elif jobs and (letters or arguments.a or arguments.u or arguments.n or arguments.s):
         joined = getattr(arguments, "1")
@@ -91,7 +96,9 @@ def qstat(argv: list[str]) -> int:
 
 
 def qselect(argv: list[str]) -> int:
-    parser = Parser("qselect", "Print the ids of the jobs that match all that is given.")
+    parser = Parser(
+        "qselect", "Print the ids of the jobs that match all that is given.", "qselect -u ada -s Q"
+    )
     parser.add_argument("-u", action="append", metavar="USERS", help="these users' jobs")
     parser.add_argument("-N", metavar="NAME", help="jobs of this name")
     parser.add_argument("-A", metavar="ACCOUNT", help="jobs of this account")
@@ -107,26 +114,37 @@ def qselect(argv: list[str]) -> int:
     return 0
 
 
+def _views(jobs: list[Listed]) -> list[JobView]:
+    return cast("list[JobView]", jobs)
+
+
 def _as_current(client: Client, name: str) -> str:
     queue = name.partition("@")[0]
     return current_queues(client, [queue])[0] if queue[:1].isalpha() else name
 
 
 def _select(
-    client: Client, names: Sequence[str], owners: list[str] | None, ended_too: bool
-) -> tuple[list[JobView], list[str]]:
+    client: Client,
+    names: Sequence[str],
+    owners: list[str] | None,
+    ended_too: bool,
+    detailed: bool = False,
+) -> tuple[list[Listed], list[str]]:
     """A job that is named is shown even if it has ended. Also returns why any cannot be."""
     places = [name for name in names if not name.strip()[:1].isdigit()]
-    jobs, problems = client.show_known([job_id(name) for name in names if name not in places])
+    named, problems = client.show_known([job_id(name) for name in names if name not in places])
+    jobs: list[Listed] = [*named]
     users = [user.partition("@")[0] for user in items(owners)]
     # Grid Engine takes patterns, as in -u '*'.
     only = users[0] if len(users) == 1 and set(users[0]).isdisjoint("*?[") else None
     if places or not names:
         queues = {queue.name for queue in _queues(client, places)} if places else None
-        listed = client.jobs(ended_too=ended_too, user=only)
+        listed = (client.jobs if detailed else client.briefs)(ended_too=ended_too, user=only)
         jobs += [job for job in listed if queues is None or job.queue in queues]
     if owners:
-        jobs = [job for job in jobs if any(fnmatchcase(job.user, user) for user in users)]
+        present = {job.user for job in jobs}
+        chosen = {name for name in present if any(fnmatchcase(name, user) for user in users)}
+        jobs = [job for job in jobs if job.user in chosen]
     return jobs, problems
 
 
@@ -150,7 +168,7 @@ def _print_records(
 
 
 def _show_queues(client: Client, arguments: argparse.Namespace) -> None:
-    jobs = list(client.jobs())
+    jobs = list(client.briefs())
     records, rows = {}, []
     for queue in _queues(client, arguments.names):
         n = count_letters(job for job in jobs if job.queue == queue.name)
@@ -175,7 +193,7 @@ def _show_queues(client: Client, arguments: argparse.Namespace) -> None:
 
 
 def _show_server(client: Client, arguments: argparse.Namespace) -> None:
-    n = count_letters(client.jobs())
+    n = count_letters(client.briefs())
     if arguments.f or arguments.F:
         record = pbs_records.server_attributes(client.site().queues[0].name, n)
         _print_records({CLUSTER_NAME: record}, arguments, "Server: ", "Server")

@@ -21,6 +21,10 @@ from cosched.steps.slurm_values import patience_s, step_options
 
 _SRUN = "Start a command as tasks across the job. Outside a job, wait for one first."
 _SALLOC = "Wait for a job, and run a command or a shell here, from which srun and mpirun use it."
+_EXAMPLES = {
+    "srun": "  srun -N 2 -n 8 ./solver\n  srun --gres gpu:1 -t 60 --pty bash",
+    "salloc": "  salloc -N 2 -t 30\n  salloc -n 8 mpirun ./solver",
+}
 _MPI_TYPES = "MPI plugin types are...\n\tnone\n\tpmi2\n\tpmix"
 
 
@@ -74,7 +78,7 @@ def salloc(argv: list[str]) -> int:
 
 def _only_prints(line: CommandLine, program: str, summary: str, table: tuple[Row, ...]) -> bool:
     if "--help" in line.own:
-        print(usage(program, summary, table))
+        print(f"{usage(program, summary, table)}\n\nExamples:\n{_EXAMPLES[program]}")
     elif "--version" in line.own:
         print(f"cosched {__version__}")
     return "--help" in line.own or "--version" in line.own
@@ -128,7 +132,11 @@ def _chosen_slots(arguments: argparse.Namespace, slots: list[str]) -> tuple[int,
 
 
 def _pbsdsh_parser() -> Parser:
-    parser = Parser("pbsdsh", "Run a command once for each line of the job's node file.")
+    parser = Parser(
+        "pbsdsh",
+        "Run a command once for each line of the job's node file.",
+        "pbsdsh hostname\npbsdsh -u ./prepare",
+    )
     # Torque's -h names a host.
     parser.conflict_handler = parser._optionals.conflict_handler = "resolve"
     where = parser.add_mutually_exclusive_group()

@@ -1,8 +1,7 @@
 """Turns a submit command line and its script into a job. Needs no cluster and prints nothing."""
 
-from cosched.jobscript.arguments import HelpRequested, VersionRequested
-from cosched.jobscript.help import usage
-from cosched.jobscript.submission import Submission, dry_run_fields, parse_submission
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __all__ = [
     "HelpRequested",
@@ -12,3 +11,16 @@ __all__ = [
     "parse_submission",
     "usage",
 ]
+
+if TYPE_CHECKING:
+    from cosched.jobscript.arguments import HelpRequested, VersionRequested
+    from cosched.jobscript.help import usage
+    from cosched.jobscript.submission import Submission, dry_run_fields, parse_submission
+else:
+
+    def __getattr__(name: str) -> object:
+        """Other commands borrow a reader or two from here, and must not pay for the parser."""
+        for module in ("arguments", "submission", "help") if name in __all__ else ():
+            if name in (names := vars(import_module(f"{__name__}.{module}"))):
+                return names[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -47,7 +47,12 @@ Examples:
   qsub -J 1-100%10 -W depend=afterok:41 -v CASE=wing sweep.pbs""",
 }
 _SBATCH_ENDING = """\
-A job starts in this directory, with your environment, and writes slurm-ID.out."""
+A job starts in this directory, with your environment, and writes slurm-ID.out.
+
+Examples:
+  sbatch -N 2 --ntasks-per-node 4 --gres gpu:1 -t 90 flow.slurm
+  sbatch --array 1-100%10 --dependency afterok:41 sweep.slurm
+  sbatch --parsable -c 4 --mem 8G --wrap ./analyse"""
 
 
 def usage(command: Command) -> str:

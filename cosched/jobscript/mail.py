@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import get_args
 
-from cosched.core.errors import BadInputError
 from cosched.core.spec import Mail, MailEvent
 from cosched.jobscript import values
 from cosched.jobscript.actions import refuse_resources
@@ -30,7 +29,7 @@ _SLURM = {word: word for word in ("begin", "end", "fail", "requeue")} | {
 
 def set_native_events(settings: Settings, text: str, origin: Origin) -> None:
     if unknown := [word for word in text.lower().split(",") if word not in _NATIVE]:
-        raise BadInputError(f"{shown(unknown[0])} is not one of {', '.join(_NATIVE)}")
+        raise values.not_one_of(unknown[0], _NATIVE)
     settings.mail_events = _read(settings, text.lower().split(","), _NATIVE, origin)
 
 

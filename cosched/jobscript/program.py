@@ -9,7 +9,7 @@ from cosched.core.errors import BadInputError
 from cosched.jobscript import arguments, slurm_arguments
 from cosched.jobscript.directives import read_header
 from cosched.jobscript.origin import COMMAND_LINE, shown, to_bytes
-from cosched.jobscript.script import check_length, clean_script, read_file
+from cosched.jobscript.script import check_length, clean_script
 from cosched.jobscript.settings import Settings
 from cosched.payload import Dialect
 
@@ -55,7 +55,7 @@ def read_program(
         file, name, data = "standard input", "sbatch" if own == "slurm" else "STDIN", read_stdin()
     else:
         file, name = source, os.path.basename(source)
-        data = read_file(to_bytes(source), settings.cwd)
+        data = settings.surroundings.read(to_bytes(source), settings.cwd)
     header = read_header(clean_script(data, file), file, settings, own)
     check_length(len(header.script), file)
     for line in header.directives:

@@ -8,6 +8,7 @@ from cosched.core.objective import Objective
 from cosched.core.spec import MAX_WARNINGS, ArraySpec, Dependency, DependencyKind, WarningSignal
 from cosched.jobscript.origin import Origin
 from cosched.jobscript.site import Implied, SiteMap
+from cosched.jobscript.surroundings import Surroundings
 
 Command = Literal["submit", "qsub", "sbatch", "salloc", "srun"]
 
@@ -30,7 +31,7 @@ class Amount(Struct, frozen=True):
 
 class Settings(Struct, kw_only=True):
     site: SiteMap
-    now: float
+    surroundings: Surroundings
     cwd: bytes
 
     name: str | None = None
@@ -122,6 +123,10 @@ class Settings(Struct, kw_only=True):
     json: bool = False
     # With each, what to add if the job ends up with no GPU.
     warnings: dict[str, str] = {}
+
+    @property
+    def now(self) -> float:
+        return self.surroundings.now()
 
     def warn(self, origin: Origin, text: str, without_gpus: str = "") -> None:
         self.warnings[origin.message(text)] = without_gpus

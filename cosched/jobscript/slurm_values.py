@@ -8,7 +8,6 @@ from cosched.core.spec import MAX_PRIORITY, MIN_PRIORITY, WarningSignal
 from cosched.core.units import parse_size_mib
 from cosched.jobscript import hostlist, pbs_lists, values
 from cosched.jobscript.origin import Origin, shown, to_bytes, to_text
-from cosched.jobscript.script import read_file
 from cosched.jobscript.settings import Said, Settings
 
 _DEFAULT_SIGNAL_S = 60
@@ -128,6 +127,6 @@ def node_range(text: str) -> tuple[int, int]:
 def hosts(settings: Settings, text: str) -> list[str]:
     """A value with a slash names a file that lists them."""
     if "/" in text:
-        listed = read_file(to_bytes(text), settings.cwd, "list of nodes")
+        listed = settings.surroundings.read(to_bytes(text), settings.cwd, "list of nodes")
         text = re.sub("#.*", "", to_text(listed))
     return list(dict.fromkeys(map(values.label, hostlist.expand(text))))

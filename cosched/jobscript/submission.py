@@ -1,7 +1,6 @@
 """Puts a job together from its command line and its script."""
 
 import os
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -24,6 +23,7 @@ from cosched.jobscript.settings import Command, Settings
 from cosched.jobscript.site import SiteMap
 from cosched.jobscript.size import Size, settle_size
 from cosched.jobscript.slurm_resources import read_lists
+from cosched.jobscript.surroundings import Surroundings
 from cosched.payload import Dialect, Payload
 
 _NO_MAP = SiteMap()
@@ -67,14 +67,14 @@ def parse_submission(
     read_stdin: Callable[[], bytes],
     user: bytes = b"",
     site: SiteMap = _NO_MAP,
-    now: float | None = None,
+    surroundings: Surroundings | None = None,
 ) -> Submission:
     """`argv` starts after the command's name.
 
     Raises `BadInputError`, `HelpRequested` or `VersionRequested`.
     """
     submitter = Submitter(cwd=cwd, home=home, user=user, environment=environment)
-    settings = Settings(site=site, now=time.time() if now is None else now, cwd=cwd)
+    settings = Settings(site=site, surroundings=surroundings or Surroundings(), cwd=cwd)
     words = [_checked_word(word) for word in argv]
     program, dialect = _read(words, command, settings, submitter, read_stdin)
     customs = CUSTOMS[dialect]
@@ -188,7 +188,7 @@ def _read(
 ) -> tuple[Program, Dialect]:
     """Apply the script's directives, and then the command line."""
     statements, operands, own = _split(words, command, submitter.environment)
-    untouched = Settings(site=settings.site, now=settings.now, cwd=settings.cwd)
+    untouched = Settings(site=settings.site, surroundings=settings.surroundings, cwd=settings.cwd)
     for statement in statements:
         if statement.option and statement.option.flags in _EARLY:
             statement.apply(settings)

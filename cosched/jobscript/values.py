@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections.abc import Collection
 from typing import get_args
 
 from cosched.core.errors import BadInputError
@@ -20,6 +21,7 @@ from cosched.core.spec import (
 )
 from cosched.core.units import parse_duration_s, parse_size_mib
 from cosched.jobscript.origin import shown, to_bytes
+from cosched.spelling import hint
 
 MAX_LABEL_CHARS = 255
 
@@ -48,11 +50,15 @@ def priority(text: str) -> int:
     return integer(text, MIN_PRIORITY, MAX_PRIORITY)
 
 
+def not_one_of(text: str, known: Collection[str]) -> BadInputError:
+    return BadInputError(f"{shown(text)} is not one of {', '.join(known)}{hint(text, known)}")
+
+
 def objective(text: str) -> Objective:
     for known in OBJECTIVES:
         if known == text.strip().lower():
             return known
-    raise BadInputError(f"{shown(text)} is not one of {', '.join(OBJECTIVES)}")
+    raise not_one_of(text, OBJECTIVES)
 
 
 def slowdown(text: str) -> float:
@@ -180,7 +186,7 @@ def dependencies(text: str) -> list[Dependency]:
         if not kind or not colon:
             raise BadInputError(
                 f"{shown(part)} is not a supported dependency; write KIND:ID[:ID...], where KIND "
-                f"is one of {', '.join(_KINDS)}"
+                f"is one of {', '.join(_KINDS)}{'' if kind else hint(word, _KINDS)}"
             )
         found += [Dependency(kind, job_id) for job_id in job_ids(ids)]
     return found

@@ -1,7 +1,5 @@
 """The variables of each dialect that are known at submission. The agent adds the rest."""
 
-import os
-
 from cosched.jobscript.origin import to_bytes
 from cosched.jobscript.paths import Submitter
 from cosched.jobscript.settings import Settings
@@ -26,7 +24,7 @@ _TASK_COUNTS = {"ntasks", "ntasks-per-node", "ntasks-per-gpu", "gpus-per-task"}
 
 
 def pbs_variables(settings: Settings, submitter: Submitter, workdir: bytes) -> dict[bytes, bytes]:
-    variables = _origin(submitter) | {b"SYSTEM": os.fsencode(os.uname().sysname)}
+    variables = _origin(settings, submitter) | {b"SYSTEM": b"Linux"}
     if settings.workdir_is_pbs:
         variables[b"WORKDIR"] = variables[b"INITDIR"] = workdir
     if settings.queue:
@@ -35,7 +33,7 @@ def pbs_variables(settings: Settings, submitter: Submitter, workdir: bytes) -> d
 
 
 def sge_variables(settings: Settings, submitter: Submitter, workdir: bytes) -> dict[bytes, bytes]:
-    variables = {b"SGE_O_" + name: value for name, value in _origin(submitter).items()}
+    variables = {b"SGE_O_" + name: value for name, value in _origin(settings, submitter).items()}
     variables[b"SGE_CWD_PATH"] = workdir
     if (environment := settings.amounts.get("pe")) and environment.model:
         variables[b"PE"] = environment.model.encode()
@@ -60,14 +58,14 @@ def slurm_variables(settings: Settings, submitter: Submitter, ranks: int) -> dic
         texts["JOB_DEPENDENCY"] = listed if len(listed) < 4096 else listed[:4096].rpartition(",")[0]
     return {f"SLURM_{name}".encode(): to_bytes(text) for name, text in texts.items()} | {
         b"SLURM_SUBMIT_DIR": submitter.cwd,
-        b"SLURM_SUBMIT_HOST": os.fsencode(os.uname().nodename),
+        b"SLURM_SUBMIT_HOST": settings.surroundings.host(),
     }
 
 
-def _origin(submitter: Submitter) -> dict[bytes, bytes]:
+def _origin(settings: Settings, submitter: Submitter) -> dict[bytes, bytes]:
     ambient = submitter.environment
     return {name: ambient[name] for name in _COPIES if name in ambient} | {
         b"HOME": submitter.home,
-        b"HOST": os.fsencode(os.uname().nodename),
+        b"HOST": settings.surroundings.host(),
         b"WORKDIR": submitter.cwd,
     }

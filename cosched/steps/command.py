@@ -22,6 +22,7 @@ cosched run --job 12 nvidia-smi              looks into a running job"""
 # With these, `cosched submit` asks for the job.
 _FOR_THE_JOB = ("ranks", "ranks_per_node", "nodes", "cores", "gpus", "exclude", "time")
 _ONLY_FOR_THE_JOB = ("mem", "gpu_mem", "gpu_model", "name", "queue", "account")
+_METAVARS = {"mem": "SIZE", "gpu_mem": "SIZE", "queue": "QUEUE"}
 
 
 def run(argv: list[str]) -> int:
@@ -124,6 +125,6 @@ def _parser() -> Parser:
     )
     group = parser.add_argument_group("for a new job, as in `cosched submit`")
     for name in _ONLY_FOR_THE_JOB:
-        group.add_argument(_flag(name), metavar="SIZE" if "mem" in name else "NAME")
+        group.add_argument(_flag(name), metavar=_METAVARS.get(name, "NAME"))
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser

@@ -1,6 +1,6 @@
 import pytest
 
-from cosched import home
+from cosched import home, places
 from cosched.client import Client
 from cosched.core.errors import UnreachableError
 
@@ -21,9 +21,9 @@ def test_a_stopped_site_is_not_taken_for_a_personal_cluster(tmp_path, monkeypatc
     monkeypatch.delenv("COSCHED_HOME", raising=False)
     monkeypatch.delenv("COSCHED_SOCKET", raising=False)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    monkeypatch.setattr(home, "SYSTEM_FOLDER", tmp_path)
-    monkeypatch.setattr(home, "DAEMON_SOCKET", tmp_path / "daemon.sock")
-    monkeypatch.setattr(home, "GATEWAY_SOCKET", tmp_path / "gateway.sock")
+    monkeypatch.setattr(places, "SYSTEM_FOLDER", str(tmp_path))
+    monkeypatch.setattr(places, "DAEMON_SOCKET", f"{tmp_path}/daemon.sock")
+    monkeypatch.setattr(places, "GATEWAY_SOCKET", f"{tmp_path}/gateway.sock")
     (tmp_path / PERSONAL).parent.mkdir(parents=True)
     for name in present:
         (tmp_path / name).touch()

@@ -295,7 +295,7 @@ def test_scontrol_updates_holds_and_requeues(sh):
     eventually(lambda: "Restarts=1" in sh(f"scontrol show jobid={job}"), "a second attempt")
     array = sh.sbatch("true", "-H -a 1-9")
     sh(f"scontrol update job {array} ArrayTaskThrottle=3")
-    assert rows.rows(Client(), Client().show([JobId(int(array))]), ended_too=False)[0].throttle == 3
+    assert next(rows.rows(Client(), Client().show([JobId(int(array))]), None)).throttle == 3
 
 
 def test_a_job_that_requeues_itself_and_exits_runs_again(sh):

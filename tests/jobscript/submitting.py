@@ -7,9 +7,10 @@ import pytest
 
 from cosched.core.errors import BadInputError
 from cosched.jobscript import Submission, dry_run_fields, parse_submission
+from cosched.jobscript.surroundings import Surroundings
 
 
-def submit(line="", script="true\n", **overrides) -> Submission:
+def submit(line="", script="true\n", now=None, **overrides) -> Submission:
     """Parse a command line. Unless it names a script or a command, `script` is piped in."""
     data = script if isinstance(script, bytes) else script.encode()
     context = {
@@ -18,6 +19,7 @@ def submit(line="", script="true\n", **overrides) -> Submission:
         "cwd": b"/proj/run",
         "home": b"/home/ada",
         "user": b"ada",
+        "surroundings": Surroundings(now),
         "umask": 0o027,
         "read_stdin": lambda: data,
     }

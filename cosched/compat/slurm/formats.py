@@ -1,18 +1,21 @@
 """The tables of squeue and sinfo: `-o "%.8i %j"`, `-O jobid:8,name` and `--sort`."""
 
 import re
-from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from cosched.cli.output import printable
+from cosched.cli.table import each_once, fitted
 from cosched.compat.common import items
 from cosched.core.errors import BadInputError
+from cosched.spelling import hint
 
 T = TypeVar("T")
 
 _LONG_WIDTH = 20
 _SHORT = re.compile(r"%(\.?)(#|-?[0-9]{0,4})(.?)([^%]*)", re.DOTALL)
 _LONG = re.compile(r"([^:]*)(?::(\.?)([0-9]{0,4})(.*))?", re.DOTALL)
+_NUMBER = re.compile("([0-9]{1,100})")
 _SEPARATORS = "|,;"
 
 
@@ -28,6 +31,8 @@ class Field(NamedTuple, Generic[T]):
     whole: bool = False
     # What to sort by, where its text does not sort.
     order: Callable[[T], float | None] | None = None
+    # A job's brief does not have it.
+    detailed: bool = False
 
 
 class Column(NamedTuple, Generic[T]):
@@ -66,7 +71,8 @@ def long_format(text: str, fields: Sequence[Field[T]]) -> list[Column[T]]:
         match = _LONG.fullmatch(entry)
         if not match or not (field := by_name.get(match[1].strip().lower())):
             name = entry.partition(":")[0]
-            raise BadInputError(f"the field {name!r} is not supported; see --helpformat")
+            advice = hint(name, [field.name for field in fields], "see --helpformat")
+            raise BadInputError(f"the field {name!r} is not supported{advice}")
         if match[2] is None:
             # Slurm lets a long value run into the next one. Here the last place is always a gap.
             columns.append(Column(field, _LONG_WIDTH - 1, after=" "))
@@ -81,44 +87,72 @@ def describe(fields: Sequence[Field[T]]) -> str:
     return "\n".join(f"{f.letter and '%' + f.letter:3} {f.name}" for f in fields)
 
 
-def sort(rows: list[T], order: str, fields: Sequence[Field[T]]) -> None:
+class SortKey(NamedTuple, Generic[T]):
+    field: Field[T]
+    falling: bool
+
+
+def sorting(order: str, fields: Sequence[Field[T]]) -> list[SortKey[T]]:
     by_letter = {field.letter: field for field in fields if field.letter}
-    for entry in reversed(items([order])):
+    keys = []
+    for entry in items([order]):
         if not (field := by_letter.get(entry.lstrip("+-"))):
             raise BadInputError(f"sorting by {entry!r} is not supported; see --helpformat")
-        rows.sort(key=_sort_key(field), reverse=entry.startswith("-"))
+        keys.append(SortKey(field, entry.startswith("-")))
+    return keys
 
 
-def _sort_key(field: Field[T]) -> Callable[[T], tuple[object, ...]]:
-    def key(row: T) -> tuple[object, ...]:
-        value = (field.order or field.value)(row)
-        if value is None or isinstance(value, int | float):
-            return value is None, value or 0
-        parts = re.split(r"([0-9]+)", str(value))
-        return tuple(int(part) if n % 2 else part for n, part in enumerate(parts))
+def sorted_by(keys: Sequence[SortKey[T]], rows: list[T]) -> list[T]:
+    for field, falling in reversed(keys):
+        values = list(map(field.order or field.value, rows))
+        if len(set(values)) > 1:
+            ranks = _ranks(values)
+            places = sorted(range(len(rows)), key=ranks.__getitem__, reverse=falling)
+            rows = [rows[place] for place in places]
+    return rows
 
-    return key
+
+def _ranks(values: list[Any]) -> list[Any]:
+    """Numbers in text count by their size, and None comes last."""
+    if set(map(type, values)) != {str}:
+        return [(value is None, _natural(value or 0)) for value in values]
+    if all(map(str.isdecimal, values)) and "".join(values).isascii():
+        return list(map(int, values))
+    return each_once(_natural, values)
+
+
+def _natural(value: object) -> tuple[object, ...]:
+    if isinstance(value, int | float):
+        return "", value, ""
+    parts = _NUMBER.split(str(value))
+    return tuple([int(part) if n % 2 else part for n, part in enumerate(parts)])
 
 
 def print_table(columns: list[Column[T]], rows: Sequence[T], *, heading: bool) -> None:
-    cells = []
+    """A column at a time, which lets each step run over all rows at once."""
+    parts: list[Iterable[str]] = []
     for n, column in enumerate(columns):
-        texts = [printable(str(column.field.value(row))) for row in rows]
-        if column.field.free_text:
+        field = column.field
+        texts = fitted(list(map(str, map(field.value, rows))))
+        if field.free_text:
             around = columns[n - 1].after * bool(n) + column.before + column.after
             spaced = n + 1 < len(columns) and not column.after.strip()
-            texts = [defuse(text, set(around) & set(_SEPARATORS), spaced) for text in texts]
-        texts[:0] = [column.field.title[: column.width or None]]
-        width = max(map(len, texts)) if column.width is None else column.width
-        if width and not column.field.whole:
+            texts = defuse(texts, set(around) & set(_SEPARATORS), spaced)
+        texts = [field.title[: column.width or None], *texts]
+        longest = max(map(len, texts))
+        width = longest if column.width is None else column.width
+        if 0 < width < longest and not field.whole:
             texts = [text[:width] for text in texts]
-        padded = (text.rjust(width) if column.right else text.ljust(width) for text in texts)
-        cells.append([column.before + text + column.after for text in padded])
-    for line in list(zip(*cells, strict=True))[0 if heading else 1 :]:
-        print("".join(line))
+        cells = map(str.rjust if column.right else str.ljust, texts, repeat(width))
+        parts += [repeat(column.before), cells, repeat(column.after)]
+    if lines := list(map("".join, zip(*parts, strict=False)))[0 if heading else 1 :]:
+        print("\n".join(lines))
 
 
-def defuse(text: str, separators: set[str], spaced: bool) -> str:
-    """Keeps a user's text in one column of a row that is split at `separators` or at spaces."""
-    escapes = {ord(mark): f"\\x{ord(mark):02x}" for mark in separators}
-    return text.translate(escapes | ({ord(" "): "_"} if spaced else {}))
+def defuse(texts: Sequence[str], separators: set[str], spaced: bool) -> Sequence[str]:
+    """Keeps users' text in one column of rows that are split at `separators` or at spaces."""
+    escapes = {mark: f"\\x{ord(mark):02x}" for mark in separators} | ({" ": "_"} if spaced else {})
+    if not any(map("".join(texts).__contains__, escapes)):
+        return texts
+    table = str.maketrans(escapes)
+    return [text.translate(table) for text in texts]

@@ -10,6 +10,7 @@ from cosched.compat.common import VERSION, items
 from cosched.core.errors import BadInputError
 from cosched.core.spec import JobId
 from cosched.net.site import CLUSTER_NAME
+from cosched.spelling import hint
 
 _ID = re.compile(r"([0-9]+(?:_[0-9]+)?)(?:_\[([^\]]*)\])?(?:\.(\w+))?", re.ASCII)
 
@@ -17,8 +18,8 @@ _ID = re.compile(r"([0-9]+(?:_[0-9]+)?)(?:_\[([^\]]*)\])?(?:\.(\w+))?", re.ASCII
 class SlurmParser(Parser):
     """Long options may be shortened, and -h is left for --noheader."""
 
-    def __init__(self, prog: str, description: str) -> None:
-        argparse.ArgumentParser.__init__(self, prog=prog, description=description, add_help=False)
+    def __init__(self, prog: str, description: str, examples: str) -> None:
+        super().__init__(prog, description, examples, add_help=False, allow_abbrev=True)
         self.add_argument("--help", "--usage", action="help", help="show this")
         self.add_argument("-V", "--version", action="version", version=VERSION)
         self.add_argument(
@@ -50,7 +51,8 @@ def completed(word: str, known: Collection[str], kind: str) -> str:
     for name in known:
         if len(word) > 1 and name.startswith(word.lower()):
             return name
-    raise BadInputError(f"{kind} {word!r} is not supported; these are: {', '.join(known)}")
+    advice = hint(word, known, f"these are: {', '.join(known)}")
+    raise BadInputError(f"{kind} {word!r} is not supported{advice}")
 
 
 def ids_and_steps(texts: Iterable[str] | None) -> list[tuple[JobId, str | None]]:

@@ -28,7 +28,7 @@ def render(record: Record, *, one_line: bool) -> str:
 
 
 def job_record(row: Row) -> Record:
-    job = row.job
+    job = row.view
     return [
         {
             "JobId": row.number,

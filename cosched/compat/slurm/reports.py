@@ -3,13 +3,16 @@
 import argparse
 import re
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, islice, repeat
 from typing import Generic, NamedTuple, TypeVar
 
-from cosched.cli.output import printable
+from cosched.cli.listing import in_chunks
+from cosched.cli.table import fitted
 from cosched.compat.common import items
 from cosched.compat.slurm.formats import defuse
 from cosched.compat.slurm.options import SlurmParser
 from cosched.core.errors import BadInputError
+from cosched.spelling import hint
 
 T = TypeVar("T")
 
@@ -25,6 +28,8 @@ class Item(NamedTuple, Generic[T]):
     whole: bool = False
     # What a format calls it, if not by its title.
     name: str = ""
+    # A job's brief does not have it.
+    detailed: bool = False
 
 
 def add_layout_options(parser: SlurmParser) -> None:
@@ -42,8 +47,9 @@ def choose(texts: Iterable[str], known: Sequence[Item[T]]) -> list[Item[T]]:
         name, percent, width = entry.lower().partition("%")
         starting = (item for full, item in by_name.items() if name and full.startswith(name))
         if not (item := by_name.get(name) or next(starting, None)) and name != "all":
-            names = ", ".join(item.name or item.title for item in known)
-            raise BadInputError(f"the field {entry!r} is not supported; these are: {names}")
+            names = [item.name or item.title for item in known]
+            advice = hint(name, names, f"these are: {', '.join(names)}")
+            raise BadInputError(f"the field {entry!r} is not supported{advice}")
         if percent and not re.fullmatch(r"-?[0-9]{1,4}", width):
             raise BadInputError(f"{entry!r} has no width after its %; write {name}%30")
         for each in [item] if item and name != "all" else known:
@@ -54,26 +60,36 @@ def choose(texts: Iterable[str], known: Sequence[Item[T]]) -> list[Item[T]]:
 
 
 def print_report(columns: list[Item[T]], rows: Iterable[T], layout: argparse.Namespace) -> None:
+    """It prints as it reads, so a million rows need neither a wait nor memory."""
     parsable = layout.parsable or layout.parsable2
     marks = set(layout.delimiter[:1] if parsable else "")
+    between = layout.delimiter if parsable else " "
+    end = "\n" if layout.parsable2 else f"{between}\n"
 
-    def cell(column: Item[T], row: T) -> str:
-        value = column.value(row)
-        text = "" if value is None else printable(str(value))
+    def cells(column: Item[T], chunk: list[T]) -> Sequence[str]:
+        texts = fitted(["" if value is None else str(value) for value in map(column.value, chunk)])
         if column.free_text:
-            text = defuse(text, marks, spaced=not parsable and column is not columns[-1])
+            texts = defuse(texts, marks, spaced=not parsable and column is not columns[-1])
         width = abs(column.width)
-        return text if parsable or column.whole or len(text) <= width else f"{text[: width - 1]}+"
+        if parsable or column.whole or max(map(len, texts)) <= width:
+            return texts
+        return [text if len(text) <= width else f"{text[: width - 1]}+" for text in texts]
 
-    def show(cells: Iterable[str]) -> None:
-        if parsable:
-            print(layout.delimiter.join(cells) + ("" if layout.parsable2 else layout.delimiter))
-        else:
-            print("".join("%*s " % (c.width, t) for c, t in zip(columns, cells, strict=True)))  # noqa: UP031
-
-    if not layout.noheader:
-        show(column.title if parsable else column.title[: abs(column.width)] for column in columns)
+    def show(texts: Iterable[Iterable[str]]) -> None:
         if not parsable:
-            show("-" * abs(column.width) for column in columns)
-    for row in rows:
-        show(cell(column, row) for column in columns)
+            texts = [
+                map(str.ljust if column.width < 0 else str.rjust, each, repeat(abs(column.width)))
+                for column, each in zip(columns, texts, strict=True)
+            ]
+        print(end.join(map(between.join, zip(*texts, strict=True))), end=end)
+
+    chunks = in_chunks(rows)
+    # If there is no list to be had, there is no heading either.
+    first = list(islice(chunks, 1))
+    if not layout.noheader:
+        show(
+            [c.title] if parsable else [c.title[: abs(c.width)], "-" * abs(c.width)]
+            for c in columns
+        )
+    for chunk in chain(first, chunks):
+        show([cells(column, chunk) for column in columns])

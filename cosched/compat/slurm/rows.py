@@ -7,12 +7,15 @@ import os
 import pwd
 import time
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, partial
+from heapq import merge
 from itertools import chain
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
+from cosched.cli.listing import Listed, in_chunks
 from cosched.client import Client
 from cosched.compat.arrays import format_indices, indices
 from cosched.compat.common import current_queues, items, node_count
@@ -23,12 +26,18 @@ from cosched.jobscript import hostlist
 from cosched.net.views import JobView
 
 
-class Row(NamedTuple):
+class Row(Struct, frozen=True, gc=False):
     # With a `bunch`, its first task.
-    job: JobView
+    job: Listed
     # A bitset of the tasks that share the row.
     bunch: bytes = b""
     throttle: int | None = None
+
+    @property
+    def view(self) -> JobView:
+        """Only for a field that is marked `detailed`."""
+        assert isinstance(self.job, JobView)
+        return self.job
 
     @property
     def job_id(self) -> JobId:
@@ -50,7 +59,7 @@ class Row(NamedTuple):
 
     @property
     def hosts(self) -> str:
-        return hostlist.compress(self.job.nodes)
+        return _compressed(self.job.nodes)
 
     @property
     def group(self) -> tuple[str, int | str]:
@@ -77,7 +86,7 @@ class Row(NamedTuple):
 
     @property
     def dependency(self) -> str:
-        shown = () if self.job.started_at else self.job.dependencies
+        shown = () if self.job.started_at else self.view.dependencies
         return ",".join(f"{d.kind}:{d.on}" for d in shown) or words.NULL
 
     @property
@@ -86,7 +95,7 @@ class Row(NamedTuple):
 
     @property
     def cores_per_task(self) -> int:
-        return max(1, self.job.cores // self.job.ranks)
+        return max(1, self.job.cores // self.view.ranks)
 
     @property
     def cores_per_node(self) -> int:
@@ -98,30 +107,35 @@ class Row(NamedTuple):
 
     @property
     def gres(self) -> str | None:
-        model = next((f"{g.gpu_model}:" for g in self.job.request.groups if g.gpu_model), "")
+        model = next((f"{g.gpu_model}:" for g in self.view.request.groups if g.gpu_model), "")
         count = math.ceil(self.job.gpus / node_count(self.job))
         return f"gres:gpu:{model}{count}" if count else None
 
     @property
     def oversubscribe(self) -> str:
-        return "NO" if self.job.request.exclusive else "OK"
+        return "NO" if self.view.request.exclusive else "OK"
 
     @property
     def restarts(self) -> int:
-        return max(0, (self.job.attempts or 0) - (self.job.started_at is not None))
+        return max(0, (self.view.attempts or 0) - (self.job.started_at is not None))
 
     @property
     def required_hosts(self) -> str:
-        return hostlist.compress(sorted({g.host for g in self.job.request.groups if g.host}))
+        return hostlist.compress(sorted({g.host for g in self.view.request.groups if g.host}))
 
     @property
     def excluded_hosts(self) -> str:
-        return hostlist.compress(sorted(self.job.request.groups[0].excluded_hosts))
+        return hostlist.compress(sorted(self.view.request.groups[0].excluded_hosts))
 
 
 def path(stored: bytes | None) -> str:
     """Only a job's owner and administrators are told its paths."""
     return os.fsdecode(stored) if stored else words.NULL
+
+
+@cache
+def _compressed(nodes: tuple[str, ...]) -> str:
+    return hostlist.compress(nodes)
 
 
 @cache
@@ -158,54 +172,86 @@ class Filter(NamedTuple):
         """For listing only: a mistyped queue must not make scancel end the default one's jobs."""
         return self._replace(queues=current_queues(client, self.queues)) if self.queues else self
 
-    def jobs(self, client: Client, ids: list[JobId], since: float | None) -> Iterator[JobView]:
+    def jobs(
+        self, client: Client, ids: list[JobId], since: float | None, *, detailed: bool = False
+    ) -> Iterable[Listed]:
         """The named jobs that exist; or else those that go on, and those that ended `since`."""
         user = self.users[0] if len(self.users) == 1 and not self.users[0].isdigit() else None
         name = self.names[0] if len(self.names) == 1 else None
-        found: Iterable[JobView] = (
+        listing = client.jobs if detailed else client.briefs
+        found: Iterable[Listed] = (
             client.show_known(ids)[0]
             if ids
-            else client.jobs(ended_too=since is not None, user=user, name=name, since=since)
+            else listing(ended_too=since is not None, user=user, name=name, since=since)
         )
-        return filter(self._admits, found)
+        if users := self.users:
+            found = (job for job in found if job.user in users or str(job.uid) in users)
+        if self.names:
+            found = (job for job in found if job.name in self.names)
+        if self.queues:
+            found = (job for job in found if job.queue in self.queues)
+        if self.accounts:
+            found = (job for job in found if job.account in self.accounts)
+        return found
 
     def on_hosts(self, row: Row) -> bool:
         return not self.hosts or not set(row.job.nodes).isdisjoint(self.hosts)
 
-    def _admits(self, job: JobView) -> bool:
-        wanted = ((self.names, job.name), (self.queues, job.queue), (self.accounts, job.account))
-        if self.users and job.user not in self.users and str(job.uid) not in self.users:
-            return False
-        return all(not allowed or value in allowed for allowed, value in wanted)
+
+def is_recent(job: Listed) -> bool:
+    return not job.ended_at or job.ended_at > recently()
 
 
-def is_recent(job: JobView) -> bool:
-    return (job.ended_at or math.inf) > time.time() - words.MIN_JOB_AGE_S
+def recently() -> float:
+    return time.time() - words.MIN_JOB_AGE_S
 
 
 def rows(
-    client: Client, jobs: Iterable[JobView], *, ended_too: bool, each_task: bool = False
-) -> list[Row]:
-    found: list[Row] = []
+    client: Client,
+    jobs: Iterable[Listed],
+    since: float | None,
+    *,
+    each_task: bool = False,
+    detailed: bool = False,
+) -> Iterator[Row]:
+    """Of an array, the tasks that go on, and those that ended `since`."""
     for job in jobs:
         if job.tasks is None:
-            found.append(Row(job))
-        elif ended_too or not job.state.final:
-            found += _array_rows(client, job, ended_too, each_task)
-    # An array and one of its tasks may both have been named.
-    return list({(row.job.id, bool(row.bunch)): row for row in found}.values())
+            yield Row(job)
+        elif since is not None or not job.state.final:
+            yield from _array_rows(client, int(job.id), since, each_task, detailed)
 
 
-def _array_rows(client: Client, job: JobView, ended_too: bool, each_task: bool) -> Iterator[Row]:
-    number = int(job.id)
+def distinct(found: Iterable[Row], ids: list[JobId]) -> Iterable[Row]:
+    """An array and one of its tasks may both have been named."""
+    if len(ids) < 2:
+        return found
+    return {(row.job.id, bool(row.bunch)): row for row in found}.values()
+
+
+def _array_rows(
+    client: Client, number: int, since: float | None, each_task: bool, detailed: bool
+) -> Iterator[Row]:
     array = client.array(number)
-    apart = [array.running, array.ended] if ended_too else [array.running]
     bunches = {State.PENDING: array.pending, State.HELD: array.held}
-    bunches |= {State.CANCELLED: array.dropped} if ended_too else {}
+    bunches |= {} if since is None else {State.CANCELLED: array.dropped}
+    # With no task that has ended, the others are found without a search of the store.
+    searching = since is not None and any(array.ended)
+    apart = [] if searching else [array.running]
     if each_task:
         apart, bunches = [*apart, *bunches.values()], {}
-    ids = [JobId(number, task) for task in sorted(chain(*map(indices, apart)))]
-    yield from (Row(task, throttle=array.throttle) for task in client.show(ids))
+    tasks: Iterable[Listed] = _shown(
+        client, (JobId(number, n) for n in merge(*map(indices, apart)))
+    )
+    if searching:
+        started: Iterable[Listed] = client.task_briefs(number, since)
+        # Each task is listed once, so one that has started since keeps its place with the others.
+        for waited in filter(any, (array.pending, array.held)):
+            started = filter(partial(_is_outside, waited), started)
+        if detailed:
+            started = _shown(client, (JobId.parse(task.id) for task in started))
+        tasks = merge(started, tasks, key=_index) if apart else started
+    yield from (Row(task, throttle=array.throttle) for task in tasks)
     for state, bunch in bunches.items():
         if any(bunch):
             [first] = client.show([JobId(number, next(indices(bunch)))])
@@ -214,3 +260,16 @@ def _array_rows(client: Client, job: JobView, ended_too: bool, each_task: bool) 
                 unstarted = dict.fromkeys(("started_at", "ended_at", "elapsed_s", "exit_code"))
                 first = replace(first, state=state, nodes=(), allocation=(), **unstarted)
             yield Row(first, bunch, array.throttle)
+
+
+def _shown(client: Client, ids: Iterable[JobId]) -> Iterator[JobView]:
+    return chain.from_iterable(map(client.show, in_chunks(ids)))
+
+
+def _is_outside(bitset: bytes, task: Listed) -> bool:
+    octet, bit = divmod(_index(task), 8)
+    return octet >= len(bitset) or not bitset[octet] >> bit & 1
+
+
+def _index(task: Listed) -> int:
+    return int(task.id.rpartition("_")[2])

@@ -9,38 +9,38 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import date, datetime
-from typing import NamedTuple
+from functools import cache, partial
 
+from msgspec import Struct
+
+from cosched.cli.listing import Listed, no_collection
 from cosched.client import Client
 from cosched.compat.common import node_count
 from cosched.compat.slurm import reports, words
 from cosched.compat.slurm.options import SlurmParser, ids_and_steps
 from cosched.compat.slurm.reports import Item
-from cosched.compat.slurm.rows import Filter, Row, path, rows
+from cosched.compat.slurm.rows import Filter, Row, distinct, path, rows
 from cosched.compat.slurm.words import duration, moment
 from cosched.core.errors import BadInputError
-from cosched.core.job import State
 from cosched.core.spec import JobId
 from cosched.net.site import CLUSTER_NAME
-from cosched.net.views import JobView
 
 _DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _BRIEF = "JobID,State,ExitCode"
 _LONG = f"{_DEFAULT},JobIDRaw,MaxRSS,NTasks,Elapsed,TotalCPU,ReqMem,ReqTRES,AllocTRES"
 _UNITS_S = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86_400, "weeks": 604_800}
-_NAMED_TIMES = {"today": "00:00", "midnight": "00:00", "noon": "12:00"}
 _DATES = ("%Y-%m-%d", "%m/%d/%y", "%m.%d.%y", "%m%d%y")
+_CANCELLER = re.compile(r"cancelled by (\S+)")
+_user_named = cache(pwd.getpwnam)
 
 
-class Line(NamedTuple):
+class Line(Struct, frozen=True, gc=False):
     row: Row
+    # The row's, which nearly every field reads.
+    job: Listed
     is_step: bool
     # For sizes, or empty for Slurm's choice.
     unit: str
-
-    @property
-    def job(self) -> JobView:
-        return self.row.job
 
     @property
     def suffix(self) -> str:
@@ -69,23 +69,24 @@ class Line(NamedTuple):
         return f"{amount:.2f}".removesuffix(".00") + self.unit
 
 
-def _state_name(job: JobView) -> str:
+def _state_name(job: Listed) -> str:
     """submitit takes any state but these few to mean that the job has finished."""
-    return "RUNNING" if job.state in (State.RUNNING, State.FROZEN) else words.state(job)
+    name = words.state(job)
+    return "RUNNING" if name in ("SUSPENDED", "COMPLETING") else name
 
 
 def _state(line: Line) -> str:
-    job = line.job
+    job, name = line.job, _state_name(line.job)
     if line.is_step:
-        return "CANCELLED" if job.state is State.TIMEOUT else _state_name(job)
-    if job.state is State.CANCELLED and (by := re.match(r"cancelled by (\S+)", job.reason)):
+        return "CANCELLED" if name == "TIMEOUT" else name
+    if name == "CANCELLED" and (by := _CANCELLER.match(job.reason)):
         with suppress(KeyError):
-            return f"CANCELLED by {job.uid if by[1] == job.user else pwd.getpwnam(by[1]).pw_uid}"
-    return _state_name(job)
+            return f"CANCELLED by {job.uid if by[1] == job.user else _user_named(by[1]).pw_uid}"
+    return name
 
 
 def _cpu_time(line: Line) -> str:
-    seconds = line.job.cpu_s or 0
+    seconds = line.row.view.cpu_s or 0
     if 0 < seconds < 3600:
         return f"{duration(seconds)[3:]}.{int(seconds % 1 * 1000):03}"
     return duration(seconds)
@@ -104,7 +105,7 @@ def _limit_minutes(line: Line) -> object:
 
 
 def _joules(line: Line) -> int | None:
-    energy = line.job.measured and line.job.measured.energy
+    energy = line.row.view.measured and line.row.view.measured.energy
     return None if not energy or energy.total_j is None else round(energy.total_j)
 
 
@@ -126,7 +127,7 @@ ITEMS: list[Item[Line]] = [
     Item("JobID", -12, lambda n: n.row.id + n.suffix, whole=True),
     Item("JobIDRaw", -12, lambda n: f"{n.row.number}{n.suffix}", whole=True),
     Item("JobName", 10, lambda n: "batch" if n.is_step else n.job.name, free_text=True),
-    Item("Comment", 14, _of_job(lambda n: n.job.comment), free_text=True),
+    Item("Comment", 14, _of_job(lambda n: n.row.view.comment), free_text=True, detailed=True),
     Item("Account", 10, lambda n: n.job.account, free_text=True),
     Item("Partition", 10, _of_job(lambda n: n.job.queue)),
     Item("User", 9, _of_job(lambda n: n.job.user)),
@@ -152,32 +153,41 @@ ITEMS: list[Item[Line]] = [
     Item("TimelimitRaw", 10, _of_job(_limit_minutes)),
     Item("CPUTime", 10, lambda n: duration(n.elapsed_s * n.job.cores)),
     Item("CPUTimeRAW", 10, lambda n: n.elapsed_s * n.job.cores),
-    Item("TotalCPU", 10, _cpu_time),
-    Item("MaxRSS", 10, _of_step(lambda n: n.size(n.job.peak_memory_mib, lambda m: f"{m << 10}K"))),
-    Item("ConsumedEnergy", 14, _energy),
-    Item("ConsumedEnergyRaw", 17, _joules),
+    Item("TotalCPU", 10, _cpu_time, detailed=True),
+    Item(
+        "MaxRSS",
+        10,
+        _of_step(lambda n: n.size(n.row.view.peak_memory_mib, lambda m: f"{m << 10}K")),
+        detailed=True,
+    ),
+    Item("ConsumedEnergy", 14, _energy, detailed=True),
+    Item("ConsumedEnergyRaw", 17, _joules, detailed=True),
     Item("AllocCPUS", 10, lambda n: n.job.cores),
     Item("NCPUS", 10, lambda n: n.job.cores),
     Item("ReqCPUS", 8, lambda n: n.job.cores),
     Item("NNodes", 8, lambda n: node_count(n.job)),
     Item("AllocNodes", 10, lambda n: len(n.job.nodes)),
     Item("ReqNodes", 8, lambda n: node_count(n.job)),
-    Item("NTasks", 8, _of_step(lambda n: n.job.ranks)),
+    Item("NTasks", 8, _of_step(lambda n: n.row.view.ranks), detailed=True),
     Item("ReqMem", 10, _of_job(lambda n: n.size(n.job.memory_mib, words.size))),
     Item("AllocTRES", 10, lambda n: n.row.tres if n.started else None),
     Item("ReqTRES", 10, _of_job(lambda n: n.row.tres)),
     Item("NodeList", 15, lambda n: n.row.hosts or "None assigned"),
-    Item("WorkDir", 20, _of_job(lambda n: path(n.job.workdir)), free_text=True),
-    Item("StdOut", 20, _of_job(lambda n: path(n.job.stdout)), free_text=True),
-    Item("StdErr", 20, _of_job(lambda n: path(n.job.stderr)), free_text=True),
-    Item("Restarts", 8, _of_job(lambda n: n.row.restarts)),
+    Item("WorkDir", 20, _of_job(lambda n: path(n.row.view.workdir)), free_text=True, detailed=True),
+    Item("StdOut", 20, _of_job(lambda n: path(n.row.view.stdout)), free_text=True, detailed=True),
+    Item("StdErr", 20, _of_job(lambda n: path(n.row.view.stderr)), free_text=True, detailed=True),
+    Item("Restarts", 8, _of_job(lambda n: n.row.restarts), detailed=True),
     # Blank, as they are where Slurm does not gather them.
     *(Item[Line](title, 10) for title in _NOT_KEPT.split()),
 ]
 
 
 def _parser() -> SlurmParser:
-    parser = SlurmParser("sacct", "List past and present jobs: by default, your own of today.")
+    parser = SlurmParser(
+        "sacct",
+        "List past and present jobs: by default, your own of today.",
+        "sacct -X -S now-7days -s failed\nsacct -j 12 -o jobid,elapsed,maxrss",
+    )
     parser.list_of("-j", "--jobs", help="these jobs, whenever they ran")
     parser.list_of("-u", "--user", "--uid", help="these users' jobs")
     parser.flag("--me", help="only your own")
@@ -202,6 +212,7 @@ def _parser() -> SlurmParser:
     return parser
 
 
+@no_collection()
 def sacct(argv: list[str]) -> int:
     arguments = _parser().read(argv)
     if arguments.helpformat:
@@ -211,11 +222,12 @@ def sacct(argv: list[str]) -> int:
     columns = reports.choose(preset or [os.environ.get("SACCT_FORMAT") or _DEFAULT], ITEMS)
     titles = {column.title for column in columns}
     by_number = "JobIDRaw" in titles and "JobID" not in titles
-    reports.print_report(columns, list(_lines(arguments, by_number)), arguments)
+    detailed = any(column.detailed for column in columns)
+    reports.print_report(columns, _lines(arguments, by_number, detailed), arguments)
     return 0
 
 
-def _lines(arguments: argparse.Namespace, by_number: bool) -> Iterator[Line]:
+def _lines(arguments: argparse.Namespace, by_number: bool, detailed: bool) -> Iterator[Line]:
     named = ids_and_steps(arguments.jobs)
     if arguments.jobs and not named:
         raise BadInputError("--jobs is empty")
@@ -230,26 +242,40 @@ def _lines(arguments: argparse.Namespace, by_number: bool) -> Iterator[Line]:
         chosen = chosen._replace(users=[])
     elif not (named or chosen.users or (caller := client.ping().caller).admin):
         chosen = chosen._replace(users=[caller.user.name])
-    jobs = list(chosen.jobs(client, list(dict.fromkeys(job_id for job_id, _ in named)), since))
-    found = rows(client, jobs, ended_too=True, each_task=arguments.array)
+    ids = list(dict.fromkeys(job_id for job_id, _ in named))
+    # Those who poll for running jobs need not wait for all that have ended.
+    ended_since = None if states and states <= words.LIVE else since
+    jobs = chosen.jobs(client, ids, ended_since, detailed=detailed)
+    read_rows = partial(
+        rows, client, since=ended_since, each_task=arguments.array, detailed=detailed
+    )
+    found = distinct(read_rows(jobs), ids)
     if by_number and not named:
         # Snakemake follows an array by its own number, which in Slurm stays with one of its tasks.
+        jobs = list(jobs)
+        found = list(read_rows(jobs))
         listed = {row.number for row in found}
         found += [Row(job) for job in jobs if job.number not in listed]
     steps: dict[JobId, set[str | None]] = {}
     for job_id, step in named:
         steps.setdefault(job_id, set()).add(step)
+    wanted: set[str | None] = {None}
+    picks_steps = any(step for _, step in named)
     for row in found:
         job = row.job
-        in_period = job.submitted_at <= until and (job.ended_at or math.inf) >= since
-        if not in_period or not chosen.on_hosts(row) or (states and _state_name(job) not in states):
+        if job.submitted_at > until or (job.ended_at and job.ended_at < since):
             continue
-        names = (row.job_id, JobId(row.job_id.job), JobId(row.number))
-        wanted = set().union(*(steps.get(name, ()) for name in names)) or {None}
+        if (chosen.hosts and not chosen.on_hosts(row)) or (
+            states and _state_name(job) not in states
+        ):
+            continue
+        if picks_steps:
+            names = (row.job_id, JobId(row.job_id.job), JobId(row.number))
+            wanted = set().union(*(steps.get(name, ()) for name in names)) or {None}
         if None in wanted:
-            yield Line(row, False, arguments.units)
-        if job.started_at and wanted & {None, "batch"} and not arguments.allocations:
-            yield Line(row, True, arguments.units)
+            yield Line(row, job, False, arguments.units)
+        if job.started_at and not arguments.allocations and (None in wanted or "batch" in wanted):
+            yield Line(row, job, True, arguments.units)
 
 
 def read_time(text: str) -> float:
@@ -261,8 +287,10 @@ def read_time(text: str) -> float:
                 return time.time() + int(offset[1] or 0) * seconds
     parts = re.fullmatch(
         r"([0-9./-]*?)(?:(?:^|[-t ])([0-9]{1,2}:[0-9]{2})(:[0-9]{2})?)?",
-        _NAMED_TIMES.get(word, word),
+        "12:00" if word == "noon" else word,
     )
+    if word in ("today", "midnight"):  # The default, which need not pay to import strptime.
+        return time.mktime(date.today().timetuple())
     if parts and word:
         day, today = parts[1] or date.today().isoformat(), date.today()
         if short := re.fullmatch(r"[0-9]{1,2}([./])[0-9]{1,2}|[0-9]{4}", day):

@@ -81,6 +81,7 @@ def sacctmgr(argv: list[str]) -> int:
     parser = SlurmParser(
         "sacctmgr",
         f"show {'|'.join(_ENTITIES)} [NAME] [user=LIST] [account=LIST] [withassoc] [format=LIST]",
+        "sacctmgr show account\nsacctmgr -nP show assoc user=ada format=account",
     )
     parser.add_argument("words", nargs="*", metavar="WORD")
     parser.flag("-s", "--associations", help="a row for each user in each account")
@@ -117,7 +118,9 @@ def sacctmgr(argv: list[str]) -> int:
 
 
 def sshare(argv: list[str]) -> int:
-    parser = SlurmParser("sshare", "List accounts, their weights and your place in them.")
+    parser = SlurmParser(
+        "sshare", "List accounts, their weights and your place in them.", "sshare\nsshare -nP"
+    )
     parser.list_of("-u", "--users", help="these users, and not you")
     parser.flag("-a", "--all", help="all users")
     parser.flag("-U", "--Users", help="no rows for the accounts themselves")

@@ -6,13 +6,17 @@ from cosched.cli.control import report, signal_number
 from cosched.client import Client
 from cosched.compat.slurm import words
 from cosched.compat.slurm.options import SlurmParser, job_ids
-from cosched.compat.slurm.rows import Filter, rows
+from cosched.compat.slurm.rows import Filter, distinct, rows
 from cosched.core.errors import BadInputError
 from cosched.core.spec import JobId, SignalTarget
 
 
 def _parser() -> SlurmParser:
-    parser = SlurmParser("scancel", "End or signal the jobs that match all that is given.")
+    parser = SlurmParser(
+        "scancel",
+        "End or signal the jobs that match all that is given.",
+        "scancel 12 14_3\nscancel --me --state pending\nscancel --signal USR1 12",
+    )
     parser.add_argument("ids", nargs="*", metavar="ID", help="as in 12, 12_3 or 12_[4-9]")
     parser.list_of("-u", "--user", help="these users' jobs")
     parser.flag("--me", help="your own jobs")
@@ -56,11 +60,15 @@ def scancel(argv: list[str]) -> int:
             # These go first, or they would start in the place of those that run.
             problems = client.control("drop", ids)
             # A task may have started since the list was made.
-            jobs = client.show(ids) if states != {"PENDING"} else []
+            jobs = [*client.show(ids)] if states != {"PENDING"} else []
         if states or chosen.hosts:
             started = (states or words.LIVE) - {"PENDING"}
-            found = rows(client, jobs, ended_too=False)
-            ids = [r.job_id for r in found if words.state(r.job) in started and chosen.on_hosts(r)]
+            found = rows(client, jobs, None)
+            ids = [
+                r.job_id
+                for r in distinct(found, ids)
+                if words.state(r.job) in started and chosen.on_hosts(r)
+            ]
     elif arguments.quiet:
         ids = [JobId.parse(job.id) for job in client.show_known(ids)[0] if not job.state.final]
 

@@ -11,7 +11,7 @@ from cosched.cli.output import printable
 from cosched.client import Client
 from cosched.compat.slurm import records, words
 from cosched.compat.slurm.options import SlurmParser, completed, job_ids
-from cosched.compat.slurm.rows import is_recent, rows
+from cosched.compat.slurm.rows import distinct, is_recent, recently, rows
 from cosched.compat.slurm.update import update
 from cosched.core.control import Verb
 from cosched.core.errors import BadInputError, CoschedError, UnreachableError
@@ -22,14 +22,20 @@ from cosched.jobscript import hostlist
 _STOP_ARRIVES_S = 30
 _MAX_FILE_CHARS = 16 << 20
 _ABOUT = (
-    "Commands: show job|node|partition [NAME], show config, show hostnames|hostlist [LIST], "
-    "hold|release|requeue ID..., update JobId=ID KEY=VALUE..., update NodeName=LIST "
-    "State=DRAIN|RESUME Reason=TEXT, and ping."
+    "Show or change jobs and nodes.\n\n"
+    "  show job|node|partition [NAME]\n"
+    "  show config\n"
+    "  show hostnames|hostlist [LIST]\n"
+    "  hold|release|requeue ID...\n"
+    "  update JobId=ID KEY=VALUE...\n"
+    "  update NodeName=LIST State=DRAIN|RESUME Reason=TEXT\n"
+    "  ping"
 )
+_EXAMPLES = "scontrol show job 12\nscontrol update JobId=12 TimeLimit=2:00:00"
 
 
 def scontrol(argv: list[str]) -> int:
-    parser = SlurmParser("scontrol", _ABOUT)
+    parser = SlurmParser("scontrol", _ABOUT, _EXAMPLES)
     parser.add_argument("words", nargs="*", metavar="WORD")
     parser.flag("-o", "--oneliner", help="a line for each record")
     parser.flag("-a", "--all", "-d", "--details", "-Q", "--quiet", "--local", help="accepted")
@@ -116,8 +122,8 @@ def _jobs(names: list[str]) -> Iterable[records.Record]:
         if problems:
             raise CoschedError(f"Invalid job id specified: {problems[0]}")
     else:
-        jobs = list(client.jobs(ended_too=True, since=time.time() - words.MIN_JOB_AGE_S))
-    found = rows(client, jobs, ended_too=True)
+        jobs = list(client.jobs(ended_too=True, since=recently()))
+    found = distinct(rows(client, jobs, 0 if ids else recently(), detailed=True), ids)
     return [records.job_record(row) for row in found if ids or is_recent(row.job)]
 
 

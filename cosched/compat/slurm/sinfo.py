@@ -98,7 +98,11 @@ _STATES = {
 
 
 def _parser() -> SlurmParser:
-    parser = SlurmParser("sinfo", "List nodes by partition and state. A partition is a queue.")
+    parser = SlurmParser(
+        "sinfo",
+        "List nodes by partition and state. A partition is a queue.",
+        "sinfo\nsinfo -N -o '%N %C %G'",
+    )
     parser.list_of("-p", "--partition", "--partitions", help="only these queues")
     parser.list_of("-n", "--nodes", help="only these nodes")
     parser.list_of("-t", "--states", help="only nodes in these states, as in idle,mix")
@@ -175,7 +179,7 @@ def sinfo(argv: list[str]) -> int:
         key = number if arguments.Node else tuple(field.value(alone) for field in telling)
         blocks.setdefault(key, alone).members[node.name] = node
     found = list(blocks.values())
-    formats.sort(found, arguments.sort, FIELDS)
+    found = formats.sorted_by(formats.sorting(arguments.sort, FIELDS), found)
     if arguments.long and not arguments.noheader:
         print(time.ctime())
     formats.print_table(columns, found, heading=not arguments.noheader)

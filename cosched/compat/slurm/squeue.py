@@ -4,12 +4,13 @@ import os
 import time
 from collections.abc import Callable
 
+from cosched.cli.listing import no_collection
 from cosched.client import Client
 from cosched.compat.common import node_count
 from cosched.compat.slurm import formats, words
 from cosched.compat.slurm.formats import Field
 from cosched.compat.slurm.options import SlurmParser, job_ids
-from cosched.compat.slurm.rows import Filter, Row, is_recent, path, rows
+from cosched.compat.slurm.rows import Filter, Row, distinct, is_recent, path, recently, rows
 from cosched.compat.slurm.words import NULL, moment, short_duration
 from cosched.core.errors import CoschedError
 from cosched.net.site import CLUSTER_NAME
@@ -21,7 +22,7 @@ _START = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R"
 
 def _hosts_or_reason(row: Row) -> str:
     reason = words.reason(row.job)
-    return row.hosts if row.hosts and reason == "None" else f"({reason})"
+    return row.hosts if row.job.nodes and reason == "None" else f"({reason})"
 
 
 def _span(letter: str, name: str, title: str, read_s: Callable[[Row], float | None]) -> Field[Row]:
@@ -34,7 +35,9 @@ FIELDS: list[Field[Row]] = [
     Field("F", "ArrayJobID", "ARRAY_JOB_ID", lambda r: r.job_id.job, whole=True),
     Field("K", "ArrayTaskID", "ARRAY_TASK_ID", lambda r: r.tasks or "N/A"),
     Field("j", "Name", "NAME", lambda r: r.job.name, free_text=True),
-    Field("k", "Comment", "COMMENT", lambda r: r.job.comment or NULL, free_text=True),
+    Field(
+        "k", "Comment", "COMMENT", lambda r: r.view.comment or NULL, free_text=True, detailed=True
+    ),
     Field("a", "Account", "ACCOUNT", lambda r: r.job.account or NULL, free_text=True),
     Field("P", "Partition", "PARTITION", lambda r: r.job.queue),
     Field("u", "UserName", "USER", lambda r: r.job.user),
@@ -45,7 +48,7 @@ FIELDS: list[Field[Row]] = [
     Field("T", "State", "STATE", lambda r: words.state(r.job)),
     Field("r", "Reason", "REASON", lambda r: words.reason(r.job)),
     Field("R", "ReasonList", "NODELIST(REASON)", _hosts_or_reason),
-    Field("E", "Dependency", "DEPENDENCY", lambda r: r.dependency),
+    Field("E", "Dependency", "DEPENDENCY", lambda r: r.dependency, detailed=True),
     Field("Q", "PriorityLong", "PRIORITY", lambda r: r.job.priority),
     Field("p", "Priority", "PRIORITY", lambda r: r.job.priority),
     Field("y", "Nice", "NICE", lambda r: -r.job.priority),
@@ -65,23 +68,25 @@ FIELDS: list[Field[Row]] = [
         lambda r: r.memory_per_node,
         order=lambda r: (r.job.memory_mib or 0) / node_count(r.job),
     ),
-    Field("b", "tres-per-node", "TRES_PER_NODE", lambda r: r.gres or "N/A"),
-    Field("", "Gres", "TRES_PER_NODE", lambda r: r.gres or "N/A"),
+    Field("b", "tres-per-node", "TRES_PER_NODE", lambda r: r.gres or "N/A", detailed=True),
+    Field("", "Gres", "TRES_PER_NODE", lambda r: r.gres or "N/A", detailed=True),
     Field("", "tres-alloc", "TRES_ALLOC", lambda r: r.tres),
     Field("", "tres", "TRES_ALLOC", lambda r: r.tres),
-    Field("", "NumTasks", "TASKS", lambda r: r.job.ranks),
-    Field("", "cpus-per-task", "CPUS_PER_TASK", lambda r: r.cores_per_task),
-    Field("h", "OverSubscribe", "OVER_SUBSCRIBE", lambda r: r.oversubscribe),
+    Field("", "NumTasks", "TASKS", lambda r: r.view.ranks, detailed=True),
+    Field("", "cpus-per-task", "CPUS_PER_TASK", lambda r: r.cores_per_task, detailed=True),
+    Field("h", "OverSubscribe", "OVER_SUBSCRIBE", lambda r: r.oversubscribe, detailed=True),
     Field("N", "NodeList", "NODELIST", lambda r: r.hosts),
     Field("B", "BatchHost", "EXEC_HOST", lambda r: next(iter(r.job.nodes), "n/a")),
-    Field("n", "ReqNodes", "REQ_NODES", lambda r: r.required_hosts),
-    Field("x", "ExcNodes", "EXC_NODES", lambda r: r.excluded_hosts, free_text=True),
-    Field("o", "Command", "COMMAND", lambda r: path(r.job.command), free_text=True),
-    Field("Z", "WorkDir", "WORK_DIR", lambda r: path(r.job.workdir), free_text=True),
-    Field("", "StdOut", "STDOUT", lambda r: path(r.job.stdout), free_text=True),
-    Field("", "StdErr", "STDERR", lambda r: path(r.job.stderr), free_text=True),
+    Field("n", "ReqNodes", "REQ_NODES", lambda r: r.required_hosts, detailed=True),
+    Field("x", "ExcNodes", "EXC_NODES", lambda r: r.excluded_hosts, free_text=True, detailed=True),
+    Field("o", "Command", "COMMAND", lambda r: path(r.view.command), free_text=True, detailed=True),
+    Field(
+        "Z", "WorkDir", "WORK_DIR", lambda r: path(r.view.workdir), free_text=True, detailed=True
+    ),
+    Field("", "StdOut", "STDOUT", lambda r: path(r.view.stdout), free_text=True, detailed=True),
+    Field("", "StdErr", "STDERR", lambda r: path(r.view.stderr), free_text=True, detailed=True),
     Field("", "exit_code", "EXIT_CODE", lambda r: words.exit_code(r.job)),
-    Field("", "RestartCnt", "RESTART_COUNT", lambda r: r.restarts),
+    Field("", "RestartCnt", "RESTART_COUNT", lambda r: r.restarts, detailed=True),
     Field("", "Cluster", "CLUSTER", lambda _: CLUSTER_NAME),
     # No job has any of these, and Slurm prints the same for one that has none.
     Field("q", "QOS", "QOS", lambda _: NULL),
@@ -95,7 +100,11 @@ FIELDS: list[Field[Row]] = [
 
 
 def _parser() -> SlurmParser:
-    parser = SlurmParser("squeue", "List jobs. A frozen job is SUSPENDED.")
+    parser = SlurmParser(
+        "squeue",
+        "List jobs. A frozen job is SUSPENDED.",
+        "squeue --me\nsqueue -t pending -o '%i %j %r'",
+    )
     parser.add_argument("ids", nargs="*", metavar="ID", help="the same as --jobs")
     parser.add_argument("-j", "--jobs", action="append", nargs="?", const="", metavar="LIST")
     parser.list_of("-u", "--user", "--users", help="only these users' jobs")
@@ -117,6 +126,7 @@ def _parser() -> SlurmParser:
     return parser
 
 
+@no_collection()
 def squeue(argv: list[str]) -> int:
     arguments = _parser().read(argv)
     if arguments.helpformat:
@@ -134,20 +144,21 @@ def squeue(argv: list[str]) -> int:
     states = words.states_named(arguments.states) or (
         {"PENDING"} if arguments.start else words.LIVE
     )
-    ended_too = not states <= words.LIVE
+    since = None if states <= words.LIVE else recently()
+    order = formats.sorting(arguments.sort, FIELDS)
+    detailed = any(c.field.detailed for c in columns) or any(key.field.detailed for key in order)
 
     client = Client()
     # Scripts take this failure as the sign that a job has gone.
     if len(ids) == 1 and not any(map(is_recent, client.show_known(ids)[0])):
         raise CoschedError("Invalid job id specified")
     chosen = Filter.of(arguments, client).with_current_queues(client)
-    jobs = chosen.jobs(client, ids, time.time() - words.MIN_JOB_AGE_S if ended_too else None)
-    found = [
-        row
-        for row in rows(client, jobs, ended_too=ended_too, each_task=arguments.array)
-        if words.state(row.job) in states and is_recent(row.job) and chosen.on_hosts(row)
-    ]
-    formats.sort(found, arguments.sort, FIELDS)
+    jobs = chosen.jobs(client, ids, since, detailed=detailed)
+    listed = distinct(rows(client, jobs, since, each_task=arguments.array, detailed=detailed), ids)
+    found = [row for row in listed if words.state(row.job) in states]
+    if since is not None or chosen.hosts:
+        found = [row for row in found if is_recent(row.job) and chosen.on_hosts(row)]
+    found = formats.sorted_by(order, found)
     if arguments.long and not arguments.noheader:
         print(time.ctime())
     formats.print_table(columns, found, heading=not arguments.noheader)

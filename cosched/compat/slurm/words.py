@@ -4,11 +4,13 @@ import math
 import os
 import time
 from collections.abc import Iterable
+from functools import lru_cache
 
+from cosched.cli.listing import Listed
 from cosched.compat.common import clock, items
 from cosched.core.errors import BadInputError
 from cosched.core.job import State
-from cosched.net.views import JobView
+from cosched.spelling import hint
 
 NULL = "(null)"
 # How long squeue and scontrol go on listing a job that has ended.
@@ -43,6 +45,7 @@ CODES = {
 }
 LIVE = frozenset({"PENDING", "RUNNING", "SUSPENDED", "COMPLETING"})
 _RENAMED = {State.HELD: "PENDING", State.FROZEN: "SUSPENDED", State.LOST: "NODE_FAIL"}
+_NAMES = {state: _RENAMED.get(state, state.upper()) for state in State}
 # By how the daemon's reason begins.
 _WAITING = {
     "held by its owner": "JobHeldUser",
@@ -65,38 +68,48 @@ _ENDED = {
 }
 
 
-def state(job: JobView) -> str:
-    if job.state is State.RUNNING and job.reason.startswith("ending: "):
-        return "COMPLETING"
-    return _RENAMED.get(job.state, job.state.upper())
+def state(job: Listed) -> str:
+    name = _NAMES[job.state]
+    return "COMPLETING" if name == "RUNNING" and job.reason.startswith("ending: ") else name
 
 
 def states_named(texts: Iterable[str] | None) -> set[str]:
     by_word = {word: name for name, code in CODES.items() for word in (name, code)}
     words = [word.upper() for word in items(texts)]
     if unknown := [word for word in words if word not in (*by_word, "ALL")]:
-        raise BadInputError(f"{unknown[0]!r} is not a job state; write PD, R, CD, F or the like")
+        advice = hint(unknown[0], CODES, "write PD, R, CD, F or the like")
+        raise BadInputError(f"{unknown[0]!r} is not a job state{advice}")
     return set(CODES) if "ALL" in words else {by_word[word] for word in words}
 
 
-def reason(job: JobView) -> str:
+def reason(job: Listed) -> str:
     """Always one word."""
-    if state(job) == "PENDING":
-        known = (word for start, word in _WAITING.items() if job.reason.startswith(start))
-        return next(known, "Resources")
-    if job.state is State.FAILED and not job.exit_code:
+    return _reason(job.state, job.reason, job.exit_code)
+
+
+@lru_cache(maxsize=4096)
+def _reason(state: State, text: str, exit_code: int | None) -> str:
+    if _NAMES[state] == "PENDING":
+        return next(
+            (word for start, word in _WAITING.items() if text.startswith(start)), "Resources"
+        )
+    if state is State.FAILED and not exit_code:
         return "JobLaunchFailure"
-    return _ENDED.get(job.state, "None")
+    return _ENDED.get(state, "None")
 
 
-def exit_code(job: JobView, *, with_signal: bool = True) -> str:
+def exit_code(job: Listed, *, with_signal: bool = True) -> str:
     """STATUS:SIGNAL. Only in a job that was stopped is a status over 128 known to be a signal."""
-    code = job.exit_code or 0
-    if job.state is State.OUT_OF_MEMORY:
+    return _exit_code(job.state, job.exit_code or 0, with_signal)
+
+
+@lru_cache(maxsize=4096)
+def _exit_code(state: State, code: int, with_signal: bool) -> str:
+    if state is State.OUT_OF_MEMORY:
         return "0:125"
-    if job.state in (State.CANCELLED, State.TIMEOUT) and code > 128:
+    if state in (State.CANCELLED, State.TIMEOUT) and code > 128:
         return f"0:{code - 128 if with_signal else 0}"
-    return f"{code or int(job.state is State.FAILED)}:0"
+    return f"{code or int(state is State.FAILED)}:0"
 
 
 def duration(seconds: float | None) -> str:
@@ -106,6 +119,7 @@ def duration(seconds: float | None) -> str:
     return f"{days}-{clock(rest)}" if days else clock(rest)
 
 
+@lru_cache(maxsize=4096)
 def short_duration(seconds: float | None) -> str:
     """As in 0:05, 59:00 and 1:30:00."""
     return duration(seconds).removeprefix("00:").removeprefix("0")

@@ -1,0 +1,109 @@
+"""What each command accepts, read from its own parser, so that completion cannot fall behind."""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple
+
+from cosched.cli.arguments import Parser, Probe, Probed
+from cosched.cli.main import COMMANDS, load_command
+
+# `cosched state` hands over to this program, whose parser is the one to ask.
+_STATE_PROGRAM = "cosched_daemon.state_command"
+
+
+class Word(NamedTuple):
+    """An option, or an operand."""
+
+    # What --help calls its value. Empty for an option that takes none.
+    value: str
+    help: str = ""
+    choices: tuple[str, ...] = ()
+    is_path: bool = False
+    repeats: bool = False
+
+
+class Grammar(NamedTuple):
+    options: dict[str, Word]
+    operands: list[Word]
+    # Words that lead to a grammar of their own, each with its summary.
+    verbs: dict[str, str]
+    needs_verb: bool = False
+    # From the first operand on, the words are another program's.
+    options_come_first: bool = False
+
+
+def grammar_of(words: Sequence[str]) -> tuple[Grammar, list[str]]:
+    """The grammar that the words after `cosched` lead to, and those that are left for it."""
+    if not words or words[0] not in COMMANDS:
+        options = {"--help": Word("", "list the commands"), "--version": Word("", "show it")}
+        summaries = {name: summary for name, (_, summary) in COMMANDS.items()}
+        return Grammar(options, [], summaries, needs_verb=True), list(words)
+    name, *rest = words
+    if name == "submit":
+        return _of_submit(), rest
+    path: list[str] = []
+    parser = parser_of(name)
+    while rest and rest[0] in _verbs(parser):
+        inner = parser_of(name, [*path, rest[0]])
+        if inner.prog == parser.prog:
+            break
+        parser, path, rest = inner, [*path, rest[0]], rest[1:]
+    return _of_parser(parser), rest
+
+
+def parser_of(command: str, verbs: Iterable[str] = ()) -> Parser:
+    """The command is run as far as its parser. One that has none would only print its help."""
+    run = import_module(_STATE_PROGRAM).run if command == "state" else load_command(command)
+    try:
+        run([*verbs, Probe("--help")])
+    except Probed as probed:
+        return probed.parser
+    raise AssertionError(f"{command} has no parser")
+
+
+def _verbs(parser: Parser) -> list[str]:
+    first = next((action for action in parser.actions if not action.option_strings), None)
+    return [str(choice) for choice in first.choices or ()] if first else []
+
+
+def _of_parser(parser: Parser) -> Grammar:
+    options = {flag: _word(action) for action in parser.actions for flag in action.option_strings}
+    operands = [action for action in parser.actions if not action.option_strings]
+    takes_rest = parser.takes_a_command
+    return Grammar(
+        options,
+        [_word(action) for action in operands] or [Word("COMMAND", is_path=True)] * takes_rest,
+        dict.fromkeys(_verbs(parser), ""),
+        needs_verb=bool(_verbs(parser)) and operands[0].required,
+        options_come_first=takes_rest,
+    )
+
+
+def _word(action: argparse.Action) -> Word:
+    name = str(action.metavar or action.dest.upper())
+    return Word(
+        "" if action.nargs == 0 else name,
+        (action.help or "").replace("%%", "%").replace("%(default)s", str(action.default)),
+        tuple(map(str, action.choices or ())),
+        is_path=action.type is Path,
+        repeats=action.nargs in ("*", "+"),
+    )
+
+
+def _of_submit() -> Grammar:
+    from cosched.jobscript.options import SECTIONS
+
+    options = {
+        flag: Word(row.value, row.help, tuple(row.value.split("|")) if _lists(row.value) else ())
+        for rows in SECTIONS.values()
+        for row in rows
+        for flag in row.flags.split()
+    }
+    options["-h"] = options["--help"]
+    return Grammar(options, [Word("SCRIPT", is_path=True)], {}, options_come_first=True)
+
+
+def _lists(value: str) -> bool:
+    return "|" in value and value.islower()

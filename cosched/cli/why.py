@@ -1,0 +1,43 @@
+"""cosched why."""
+
+from itertools import islice
+
+from cosched.cli.arguments import Parser
+from cosched.cli.outcome import outcome
+from cosched.cli.output import print_json, printable
+from cosched.cli.summary import particulars, sizing_lines
+from cosched.client import Client
+from cosched.core.spec import JobId
+from cosched.net.views import JobView
+from cosched.sizing import Sizing, right_size
+
+_MOST_TASKS_SIZED = 2000
+
+
+def why(argv: list[str]) -> None:
+    parser = Parser(
+        "cosched why",
+        "Explain why a job waits or how it ended, and compare its request with what it used.",
+        "cosched why 12",
+    )
+    parser.add_argument("id", metavar="ID")
+    parser.flag("--json", help="print an object with the job, the sentences and the sizing")
+    arguments = parser.parse_args(argv)
+    job_id = JobId.parse(arguments.id)
+    client = Client()
+    explanation = client.why(job_id)
+    job = explanation.job
+    lines = [f"J{outcome(job)[1:]}.", *explanation.lines, *particulars(job)]
+    sizing = _sizing(client, job)
+    if arguments.json:
+        print_json({"job": job, "lines": lines, "sizing": sizing})
+    else:
+        print("\n".join([*map(printable, lines), *(sizing_lines(job, sizing) if sizing else ())]))
+
+
+def _sizing(client: Client, job: JobView) -> Sizing | None:
+    if not any(state.final for state in job.tasks or [job.state]):
+        return None
+    runs = list(islice(client.tasks(job), _MOST_TASKS_SIZED)) if job.tasks else [job]
+    nodes = client.status().nodes if job.gpus else ()
+    return right_size(job, runs, {g.uuid: g.memory_mib for n in nodes for g in n.gpu_devices})

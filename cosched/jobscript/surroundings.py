@@ -1,0 +1,26 @@
+"""All that a parse learns of the submitter's machine. The rest of this package is pure."""
+
+import os
+import time
+
+from cosched.jobscript.script import read_file
+
+
+class Surroundings:
+    """As this process sees them. The clerk, which parses for others, replaces every method."""
+
+    def __init__(self, now: float | None = None) -> None:
+        self._now = time.time() if now is None else now
+
+    def now(self) -> float:
+        """Whoever asks goes on to use the local time zone."""
+        return self._now
+
+    def host(self) -> bytes:
+        return os.fsencode(os.uname().nodename)
+
+    def read(self, path: bytes, cwd: bytes, noun: str = "script") -> bytes:
+        return read_file(path, cwd, noun)
+
+    def is_folder(self, path: bytes) -> bool:
+        return os.path.isdir(path)

@@ -1,0 +1,86 @@
+"""Lists are made from briefs, a column at a time, and say what whole views would."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from cosched.cli import listing
+from cosched.cli.output import json_text
+from cosched.client import Client
+from cosched.compat.slurm import sacct, squeue
+from cosched.core.spec import JobId
+from cosched.net import calls
+from support.cluster import eventually, until
+
+
+@pytest.fixture
+def mixed(sh):
+    """Jobs and tasks in every state, which stand still."""
+    name = "-J mixed --comment c"
+    sh.becomes(sh.sbatch("exit 3", name), "FAILED")
+    sh.sbatch("true", f"{name} -H -N 2 --gpus-per-node 1")
+    array = sh.sbatch(f"test $SLURM_ARRAY_TASK_ID = 1 || {{ {until('no')}; }}", f"{name} -a 1-9%1")
+    sh.becomes(f"{array}_2", "RUNNING")
+    sh(f"scancel {array}_9")
+    sh(f"scontrol hold {array}_8")
+    return array
+
+
+def test_each_field_that_takes_briefs_reads_the_same_from_views(sh, mixed):
+    # These change from one second to the next.
+    moving = {"TimeUsed", "TimeLeft", "Elapsed", "ElapsedRaw", "Reserved", "Planned"}
+    moving |= {"CPUTime", "CPUTimeRAW"}
+    fields = [field.name for field in squeue.FIELDS if not field.detailed]
+    items = [item.title for item in sacct.ITEMS if not item.detailed]
+    for command, names, suffix in (
+        ("squeue -t all -n mixed -O", fields, ":|"),
+        ("sacct -p --name mixed -o", items, ""),
+        ("sacct -p --array --name mixed -o", items, ""),
+    ):
+        assert sh(command, ",".join(names))
+        steady = [name + suffix for name in names if name not in moving]
+        brief = sh.lines(command, ",".join(steady))
+        whole = sh.lines(command, ",".join([*steady, f"comment{suffix}"]))
+        assert len(brief) > 5
+        assert brief == [line[: line.rindex("|", 0, -1) + 1] for line in whole]
+
+
+def test_a_million_tasks_cost_a_few_calls(sh, monkeypatch):
+    hold = "scontrol hold $SLURM_ARRAY_JOB_ID"
+    array = sh.sbatch(hold, "-a 0-999999%1")
+    sh.becomes(f"{array}_0", "COMPLETED")
+    asked, call = [], Client.call
+    monkeypatch.setattr(Client, "call", lambda *given: asked.append(given[1]) or call(*given))
+    rest = f"{array}_[1-999999%1]"
+    assert sh.lines(f"squeue -h -o %i -j {array}") == [rest]
+    assert sh.lines(f"squeue -h -t all -o %i -j {array}") == [f"{array}_0", rest]
+    sh(f"scancel {array}")
+    eventually(lambda: Client().show([JobId(int(array))])[0].state.final)
+    assert sh.lines(f"sacct -nXP -o jobid -j {array}") == [f"{array}_0", rest]
+    assert sum(len(each.ids) for each in asked if isinstance(each, calls.ShowJobs)) < 50
+    assert len(asked) < 50
+
+
+def test_json_is_as_the_standard_library_writes_it(sh, mixed, monkeypatch):
+    monkeypatch.setattr(listing, "_CHUNK_ROWS", 2)
+    jobs = list(Client().jobs(ended_too=True, name="mixed"))
+    odd = [{"name": "\x9b2J"}, {"name": "\x7f"}, {"name": '"\x1b\\'}, {"stdout": b"/\xff"}]
+    for change in odd:
+        jobs += [replace(jobs[0], **change), replace(jobs[1]), replace(jobs[2])]
+    expected = json_text(jobs)
+    text = "".join(listing.json_pieces(jobs))
+    assert json.loads(text) == json.loads(expected)
+    assert text.isascii()
+    assert text.isprintable()
+    assert text.startswith(expected[:60])
+    assert "".join(listing.json_pieces([])) == "[]"
+
+
+@pytest.mark.parametrize("module", ["cli.jobs", "compat.slurm.squeue", "compat.pbs_status"])
+def test_a_list_imports_neither_rich_nor_the_parser(module):
+    code = f"import sys, cosched.{module}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"rich", "zmq", "cosched.jobscript.options", "cosched.core.cluster"} & set(loaded)
