@@ -3,12 +3,14 @@
 import os
 from argparse import Namespace
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import get_args
 
 from cosched.cli.arguments import Parser
 from cosched.cli.deploy import check_admissible, host_name, make_folder
 from cosched.cli.output import say
+from cosched.client import Client
 from cosched.config.reader import read_settings
 from cosched.config.settings import (
     SYSTEM_FOLDER,
@@ -18,8 +20,9 @@ from cosched.config.settings import (
     Name,
 )
 from cosched.config.writer import edit
-from cosched.core.errors import BadInputError
+from cosched.core.errors import BadInputError, CoschedError
 from cosched.files import write_atomically
+from cosched.net.key_use import KeyInUse
 from cosched.net.keys import (
     Peer,
     Role,
@@ -146,11 +149,26 @@ def _add(arguments: Namespace) -> None:
 
 def _retire(arguments: Namespace) -> None:
     peer = _peer(arguments)
-    path = peer_file(make_folder(_daemon(arguments.dir).peers_dir), peer)
+    settings = _daemon(arguments.dir)
+    path = peer_file(make_folder(settings.peers_dir), peer)
     if not next_file(path).exists():
         raise BadInputError(f"{peer.name} has no next {peer.role} key, so none is retired")
+    in_use = _key_in_use(settings, peer)
+    if in_use and in_use.hex() != next_file(path).read_text(errors="replace").strip().lower():
+        raise CoschedError(
+            f"{peer.name} is still connected with its old key; run `cosched key switch agent` "
+            "there, and restart cosched-agent. `cosched key revoke` cuts it off"
+        )
     next_file(path).replace(path)
     say(f"{peer.name} is admitted with its new key only, so it must have run `cosched key switch`")
+
+
+def _key_in_use(settings: DaemonSettings, peer: Peer) -> bytes | None:
+    """None where the daemon cannot say."""
+    with suppress(CoschedError):
+        if peer.role == "agent":
+            return Client(settings.socket).call(KeyInUse(str(peer.name)), bytes) or None
+    return None
 
 
 def _trust(arguments: Namespace) -> None:

@@ -2,7 +2,9 @@
 
 import os
 import sys
+import syslog
 import time
+from argparse import Namespace
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from cosched.config.settings import SYSTEM_FOLDER, DaemonSettings
 from cosched.core.errors import BadInputError, CoschedError
 from cosched.core.units import plural
 from cosched.home import Home
-from cosched_daemon import location, recovery
+from cosched_daemon import audit, location, recovery
 from cosched_daemon.database import schema, transfer
 from cosched_daemon.database.base import Database, Deposed, StoreError
 from cosched_daemon.database.sqlite import Sqlite
@@ -63,6 +65,16 @@ def run(argv: list[str]) -> None:
                 _copy(settings, arguments.to, replace=arguments.replace)
     except Deposed as cause:
         raise CoschedError(f"{cause}; the command was carried out whole, or not at all") from None
+    _audit(verb, arguments)
+
+
+def _audit(verb: str, arguments: Namespace) -> None:
+    """Straight to the system's log, since no daemon may be running."""
+    path = getattr(arguments, "file", None)
+    facts = {"uid": os.getuid(), "sudo_user": os.environ.get("SUDO_USER"), "via": "state"}
+    facts |= {"file": path and path.absolute(), "to": getattr(arguments, "to", None)}
+    syslog.openlog("coschedd", facility=syslog.LOG_DAEMON)
+    syslog.syslog(syslog.LOG_NOTICE, audit.line(verb, "ok", facts))
 
 
 def _parser_of(verb: str) -> Parser:

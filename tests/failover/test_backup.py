@@ -100,6 +100,24 @@ def test_a_backup_taken_under_writes_is_one_moment_and_private(place, state, bac
     assert sorted(os.listdir(backup.parent)) == [backup.name, "head"]
 
 
+def test_what_is_done_to_the_state_is_audited(tmp_path, state, backup, monkeypatch):
+    lines = []
+    monkeypatch.setattr(state_command.syslog, "syslog", lambda _, line: lines.append(line))
+    with closing(Place(tmp_path / "head")) as place:
+        place.open()
+    state(place, "backup", backup)
+    state(place, "restore", backup, status=1)
+    state(place, "restore", backup, "--replace")
+    state(place, "accept")
+    assert [line.split()[1] for line in lines] == [
+        "action=backup",
+        "action=restore",
+        "action=accept",
+    ]
+    assert f"uid={os.getuid()} " in lines[1]
+    assert lines[1].endswith(f'file="{backup}"')
+
+
 def test_nothing_is_overwritten_unasked(place, model, state, backup):
     model.submit()
     state(place, "backup", backup)

@@ -54,6 +54,8 @@ def test_every_key_is_replaced_under_a_running_job(site, head):
     for host, service in (("n1", "agent"), ("login", "gateway --name login")):
         on(site, "head", on(site, host, f"key new {service}"))
         retire = on(site, host, f"key switch {service}")
+        if service == "agent":
+            assert "n1 is still connected with its old key" in on(site, "head", retire, status=1)
         restart(site, head, host)
         on(site, "head", retire)
     assert len(set(on(site, "head", "key list").split()) - before) == 2
