@@ -108,9 +108,15 @@ class Strip:
 
 
 def main() -> int:
-    options = make_parser("solver", "Solve a Poisson problem over MPI, repeatedly.").parse_args()
+    parser = make_parser("solver", "Solve a Poisson problem over MPI, repeatedly.")
+    parser.add_argument(
+        "--grid", type=int, default=GRID, help="points a side (default: %(default)s)"
+    )
+    options = parser.parse_args()
+    # A sample, as `cosched advise` asks for, has that fraction of the points.
+    grid = round(options.grid * float(os.environ.get("COSCHED_SAMPLE_FRACTION", 1)) ** 0.5)
     comm = MPI.COMM_WORLD
-    strip = Strip(comm, max(GRID, comm.size | 1))
+    strip = Strip(comm, max(grid, comm.size, 3) | 1)
     started = time.monotonic()
     solves, error, elapsed_s = 0, 0.0, 0.0
     # Every rank decides on the same reduced clock, so all stop together.

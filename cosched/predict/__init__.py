@@ -1,0 +1,1 @@
+"""Predictions of runtime, from history and from sample runs."""
