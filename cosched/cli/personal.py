@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 import time
+from pathlib import Path
 
 from cosched.cli.arguments import Parser
 from cosched.cli.deploy import host_name
@@ -18,7 +19,14 @@ from cosched.net.views import ClusterView
 from cosched.personal import batch, lifecycle
 from cosched.personal.allocation import claim as claims
 from cosched.personal.allocation import cluster, keeper
-from cosched.personal.layout import Nodes, configured_nodes, parse_emulation
+from cosched.personal.layout import (
+    Nodes,
+    Pools,
+    configured_nodes,
+    configured_pools,
+    parse_emulation,
+    read_pools,
+)
 
 _FAILURES_SHOWN = 10
 
@@ -41,6 +49,12 @@ def up(argv: list[str]) -> int:
         "only bookkeeping: nodes=N,cores=N,gpus=N,mem=SIZE,gpu_mem=SIZE (40G unless given)",
     )
     kind.add_argument("--this-machine", action="store_true", help="go back to the one real node")
+    parser.add_argument(
+        "--pools",
+        type=Path,
+        metavar="FILE",
+        help="elastic nodes, from the file's [[pools]]: started for work, stopped when idle",
+    )
     parser.flag("--wait", help="run all that is queued, then go down; exit 0 if it all completed")
     parser.add_argument(
         "command", nargs="*", metavar="COMMAND", help="after --: run this, then do as --wait does"
@@ -56,9 +70,10 @@ def up(argv: list[str]) -> int:
         nodes = parse_emulation(arguments.emulate)
     elif arguments.this_machine:
         nodes = {str(host_name()): None}
+    pools = read_pools(arguments.pools) if arguments.pools else None
     home, began_at = Home.find(), time.time()
     was_up = bool(claims.kept_here(home)) or lifecycle.is_up(home)
-    _start(home, nodes)
+    _start(home, nodes, pools)
     if command or arguments.wait:
         return _run_queue(home, command, began_at, leave_up=was_up)
     return 0
@@ -74,17 +89,19 @@ def down(argv: list[str]) -> None:
     _stop(Home.find(), force=arguments.force)
 
 
-def _start(home: Home, nodes: Nodes | None) -> None:
+def _start(home: Home, nodes: Nodes | None, pools: Pools | None) -> None:
     with lifecycle.turn(home):  # Another `up` may be halfway.
         outer, claim = outer_job(), claims.kept_here(home)
-    if claim and (nodes or (outer and outer.id != claim.grant.job)):
+    if claim and (nodes or pools or (outer and outer.id != claim.grant.job)):
         raise claims.in_use(home, claim)
     if not claim:
-        settled = nodes or lifecycle.is_up(home) or any(configured_nodes(home).values())
+        elastic = pools or configured_pools(home)
+        settled = nodes or elastic or lifecycle.is_up(home) or any(configured_nodes(home).values())
         if outer and not settled:
             claim = cluster.start(home, cluster.read_grant(outer))
         else:
-            lifecycle.start(home, nodes or (None if home.agents() else {str(host_name()): None}))
+            first: Nodes | None = None if elastic or home.agents() else {str(host_name()): None}
+            lifecycle.start(home, nodes or first, pools)
     client = Client(home.socket)
     view = client.persist(client.status, 5)
     say(f"up, with {_size(view)}, in {home.path}")
@@ -102,7 +119,7 @@ def _start(home: Home, nodes: Nodes | None) -> None:
         for warning in grant.warnings:
             say(warning)
     for node in view.nodes:
-        if node.state != "up":
+        if node.state != "up" and not node.pool:
             say(f"{node.name} is {node.state}: {node.reason}")
 
 
@@ -113,9 +130,9 @@ def _size(view: ClusterView) -> str:
         plural(sum(node.gpus for node in view.nodes), "GPU"),
         format_size(sum(node.memory_mib for node in view.nodes)),
     )
-    return (
-        f"{plural(len(view.nodes), 'emulated node' if emulated else 'node')} ({', '.join(totals)})"
-    )
+    nodes = plural(len(view.nodes), "emulated node" if emulated else "node")
+    elastic = sum(bool(node.pool) for node in view.nodes)
+    return f"{nodes} ({', '.join(totals)})" + f", {elastic} of them elastic" * bool(elastic)
 
 
 def _stop(home: Home, *, force: bool) -> None:

@@ -95,7 +95,7 @@ def parse_settings(text: str, path: Path, kind: type[S]) -> S:
         problem, _, where = str(error).partition(" - at `$")
         place = tuple(int(p) if p.isdigit() else p for p in re.findall(r"\w+", where))
         key = next((part for part in reversed(place) if isinstance(part, str)), "")
-        raise refuse(place, f"{key}: {problem[0].lower()}{problem[1:]}") from None
+        raise refuse(place, f"{key}: " * bool(key) + problem[0].lower() + problem[1:]) from None
     folder = path.absolute().parent
     given = structs.asdict(result).items()
     paths = {

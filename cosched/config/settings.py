@@ -5,7 +5,7 @@ A relative path is taken from the file's own folder.
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -108,6 +108,52 @@ class AccountSettings(Struct, frozen=True, kw_only=True):
     weight: Annotated[float, Meta(gt=0, le=1e9)] = 1
 
 
+class PoolSettings(Struct, frozen=True, kw_only=True):
+    name: Name
+    provider: Literal["commands", "slurm"] = "commands"
+    max_nodes: Annotated[int, Meta(ge=1, le=10_000)]
+    cores: Annotated[int, Meta(ge=1, le=4096)]
+    memory: Memory
+    gpus: Annotated[int, Meta(ge=0, le=64)] = 0
+    gpu_model: Annotated[str, Meta(min_length=1, max_length=255)] | None = None
+    gpu_memory: Memory | None = None
+    emulated: bool = False
+    start: tuple[str, ...] = ()
+    stop: tuple[str, ...] = ()
+    check: tuple[str, ...] = ()
+    sbatch_options: tuple[str, ...] = ()
+    daemon_hosts: tuple[Name, ...] = ()
+    boot_time: Duration = Duration(60)
+    boot_timeout: Duration | None = None
+    retry_time: Duration = Duration(30)
+    idle_time: Duration = Duration(300)
+    max_wait: Duration | None = None
+    lifetime: Duration | None = None
+
+    def __post_init__(self) -> None:
+        commands = self.start, self.stop, self.check
+        if len(f"{self.name}{self.max_nodes}") > 63 or self.name[-1].isdigit():
+            raise ValueError(
+                "its nodes are numbered, so its name must be short and end in no digit"
+            )
+        if self.provider == "commands" and (self.sbatch_options or not (self.start and self.stop)):
+            raise ValueError('it takes start and stop, or else provider = "slurm"')
+        if self.provider == "slurm" and (any(commands) or self.emulated or not self.lifetime):
+            raise ValueError("a Slurm pool takes a lifetime, and no start, stop, check or emulated")
+        for program, *_ in filter(None, commands):
+            if not re.fullmatch(r"/.+|\w[\w.+-]*", program):
+                raise ValueError(
+                    f"{program!r} is not a full path, nor a program's name; write a command as a "
+                    'list of words, like ["/etc/cosched/start", "--fast"]'
+                )
+
+
+class PoolsFile(Struct, frozen=True):
+    """What `cosched up --pools` reads."""
+
+    pools: Annotated[tuple[PoolSettings, ...], Meta(min_length=1)]
+
+
 class DaemonSettings(Struct, frozen=True, kw_only=True):
     listen: Address = Address(f"*:{PORT}")
     socket: Path = DAEMON_SOCKET
@@ -141,6 +187,13 @@ class DaemonSettings(Struct, frozen=True, kw_only=True):
     notify_command: Path | None = None
     queues: tuple[QueueSettings, ...] = ()
     accounts: tuple[AccountSettings, ...] = ()
+    pools: tuple[PoolSettings, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.personal and any(pool.provider == "slurm" for pool in self.pools):
+            raise ValueError(
+                "a Slurm pool's nodes run only one user's jobs, so it needs a personal cluster"
+            )
 
 
 class GatewaySettings(Struct, frozen=True, kw_only=True):

@@ -32,7 +32,8 @@ def wait_for_queue(client: Client, is_up: Callable[[], bool]) -> bool:
     while is_up():
         try:
             view = client.status()
-            if view.running or view.frozen or (view.pending and _any_deferred(client)):
+            coming = any(node.state in ("starting", "stopping") for node in view.nodes)
+            if view.running or view.frozen or (view.pending and (coming or _any_deferred(client))):
                 idle_since = time.monotonic()
             elif not view.pending or time.monotonic() > idle_since + _STUCK_S:
                 return True

@@ -4,8 +4,11 @@ import os
 import random
 import re
 import socket
+from pathlib import Path
+from typing import Any
 
-from cosched.config.reader import read_table
+from cosched.config.reader import read_settings, read_table
+from cosched.config.settings import PoolsFile
 from cosched.config.writer import write_table
 from cosched.core.errors import BadInputError, CoschedError
 from cosched.core.units import parse_size_mib
@@ -15,6 +18,8 @@ from cosched.net.keys import Peer, ensure_key, peer_file
 
 # Each node's `[emulate]` table, or None for this machine as it is.
 Nodes = dict[str, dict[str, int | str] | None]
+# The `[[pools]]` tables of daemon.toml.
+Pools = list[dict[str, Any]]
 
 _EXAMPLE = "nodes=2,cores=8,gpus=2,mem=16G"
 _RANGES = {"nodes": (1, 512), "cores": (1, 4096), "gpus": (0, 64)}
@@ -82,10 +87,36 @@ def configure(home: Home, nodes: Nodes) -> None:
         home.config(service).unlink()
     for index, (name, emulate) in enumerate(nodes.items()):
         admit(home, name)
-        agent = agent_table(home, name, read_table(home.config("daemon"))["listen"])
+        agent = agent_table(home, name, _local(read_table(home.config("daemon"))["listen"]))
         if emulate:
             agent |= {"address": loopback_address(index), "emulate": emulate}
         write_table(home.config(f"agent-{name}"), agent, _COMMENT)
+
+
+def read_pools(path: Path) -> Pools:
+    if not path.exists():
+        raise BadInputError(f"there is no file {path}")
+    read_settings(path, PoolsFile)
+    pools: Pools = read_table(path)["pools"]
+    return pools
+
+
+def configured_pools(home: Home) -> Pools:
+    config = home.config("daemon")
+    return read_table(config).get("pools", []) if config.exists() else []
+
+
+def set_pools(home: Home, pools: Pools) -> None:
+    """Slurm's nodes are other machines, so for them the daemon listens beyond loopback."""
+    table = read_table(home.config("daemon"))
+    table["pools"] = pools
+    if any(pool.get("provider") == "slurm" for pool in pools):
+        table["listen"] = table["listen"].replace("127.0.0.1:", "*:")
+    write_table(home.config("daemon"), table, _COMMENT)
+
+
+def _local(listen: str) -> str:
+    return listen.replace("*:", "127.0.0.1:")
 
 
 def admit(home: Home, name: str) -> None:
@@ -112,10 +143,10 @@ def loopback_address(index: int) -> str:
 
 
 def move_to_free_port(home: Home) -> None:
-    address = free_address()
+    port = free_port()
     for service in ("daemon", *home.agents()):
-        table = read_table(home.config(service))
-        table["listen" if service == "daemon" else "daemon"] = address
+        table, key = read_table(home.config(service)), "listen" if service == "daemon" else "daemon"
+        table[key] = f"{table[key].rpartition(':')[0]}:{port}"
         write_table(home.config(service), table, _COMMENT)
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from cosched.cli.output import say
 from cosched.client import Client
 from cosched.config.reader import read_settings
 from cosched.config.settings import DaemonSettings
@@ -18,22 +19,26 @@ from cosched.personal.services import Services
 
 _GOING_DOWN = "cosched down"
 _START_S = 60
+_POOLS_STOP_S = 120
 _POLL_S = 0.05
 
 
-def start(home: Home, nodes: layout.Nodes | None) -> None:
-    """With no `nodes`, those that it had."""
+def start(home: Home, nodes: layout.Nodes | None, pools: layout.Pools | None = None) -> None:
+    """With no `nodes` or no `pools`, those that it had."""
     layout.make_folders(home)
     with turn(home):
         services = Services(home)
         was_up = is_up(home)
-        if nodes is not None and nodes != layout.configured_nodes(home):
+        new_pools = pools if pools != layout.configured_pools(home) else None
+        if new_pools or (nodes is not None and nodes != layout.configured_nodes(home)):
             if was_up:
                 raise BadInputError(
                     f"the cluster in {home.path} is up with other nodes; run `cosched down` first, "
                     "or set another COSCHED_HOME"
                 )
-            layout.configure(home, nodes)
+            layout.configure(home, layout.configured_nodes(home) if nodes is None else nodes)
+            if new_pools:
+                layout.set_pools(home, new_pools)
         try:
             view = _revive(home, services, home.agents())
         except CoschedError:
@@ -41,7 +46,9 @@ def start(home: Home, nodes: layout.Nodes | None) -> None:
                 services.stop([*home.agents(), "daemon"])
             raise
         client = Client(home.socket)
-        client.maintain("remove", [node.name for node in view.nodes if node.agent_pid is None])
+        client.maintain(
+            "remove", [n.name for n in view.nodes if n.agent_pid is None and not n.pool]
+        )
         _resume(client)
 
 
@@ -71,13 +78,32 @@ def _end_jobs(home: Home, services: Services, force: bool) -> int:
     deadline = time.monotonic() + 2
     while _has_attempts(home) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
-    view = client.status()
+    view = _await_pools(client, force)
     return view.pending + view.held
+
+
+def _await_pools(client: Client, force: bool) -> ClusterView:
+    """Only the daemon stops their nodes, which it does once they are drained."""
+    deadline = time.monotonic() + _POOLS_STOP_S
+    while True:
+        view = client.status()
+        on = [node for node in view.nodes if node.pool and node.state != "off"]
+        if not on or (force and time.monotonic() > deadline):
+            for node in on:
+                say(f"{node.name} is still {node.state}; the next `cosched up` stops it")
+            return view
+        if time.monotonic() > deadline:
+            raise CoschedError(
+                f"{on[0].name} is still {on[0].state}, so the daemon stays up to stop it; see its "
+                "log, and try again, or use --force"
+            )
+        time.sleep(_POLL_S)
 
 
 def drain(client: Client) -> None:
     """Before jobs are ended, or queued ones would take their place."""
-    client.maintain("drain", [n.name for n in client.status().nodes if not n.reason], _GOING_DOWN)
+    names = [n.name for n in client.status().nodes if not (n.drained if n.pool else n.reason)]
+    client.maintain("drain", names, _GOING_DOWN)
 
 
 def running_jobs(client: Client) -> list[JobId]:

@@ -146,3 +146,28 @@ def test_the_variables_of_a_job_that_has_ended_are_not_believed(slurm):
     job = slurm.run("srun printenv SLURM_JOB_ID").stdout.strip()
     said = slurm.run(f"SLURM_JOB_ID={job} cosched up", status=1).stderr
     assert f"cannot use Slurm job {job}: it is complet" in said
+
+
+def test_a_deadline_takes_nodes_from_slurm_and_a_restart_leaks_none(slurm):
+    (slurm.home / "pools.toml").write_text(
+        '[[pools]]\nname = "s"\nprovider = "slurm"\nmax_nodes = 4\ncores = 1\ngpus = 1\n'
+        'memory = "500M"\nlifetime = "2h"\nmax_wait = "10h"\nboot_time = "5s"\nidle_time = "1s"\n'
+    )
+    slurm.write("task", f"echo $COSCHED_NODE > at.$COSCHED_ARRAY_INDEX; {until('bag-may-end')}")
+
+    def cosched(arguments):
+        return slurm.run(f"COSCHED_HOME=$PWD/elastic cosched {arguments}").stdout
+
+    def allocations():
+        return sorted(slurm.run("squeue -h -o %j").stdout.split())
+
+    cosched("up --pools pools.toml")
+    job = cosched("submit --gpus 1 --array 1-6 --time 10m --deadline 45m task").strip()
+    assert {slurm.read(f"at.{index}") for index in (1, 2)} == {"s1\n", "s2\n"}
+    assert [name[:10] for name in allocations()] == ["cosched-s1", "cosched-s2"]
+    slurm.run("kill -9 $(cat elastic/run/daemon.pid)")
+    cosched("up")
+    slurm.write("bag-may-end", "")
+    cosched(f"wait {job}")
+    eventually(lambda: not allocations(), "the end of both allocations")
+    cosched("down")

@@ -7,7 +7,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from cosched.home import Home
 from cosched.personal.services import command_of, exit_error
 
 _PR_SET_PDEATHSIG = 1
@@ -20,9 +19,9 @@ _STOP_S = 10
 class Child:
     """Unlike the services of a cluster on one machine, it never outlives its parent."""
 
-    def __init__(self, home: Home, service: str, config: Path, pid_file: Path) -> None:
+    def __init__(self, log: Path, service: str, config: Path, pid_file: Path) -> None:
         self._command = command_of(service, config, pid_file)
-        self._log = home.log(service)
+        self._log = log
         self._start()
 
     def keep_alive(self) -> None:

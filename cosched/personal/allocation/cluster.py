@@ -96,7 +96,7 @@ def _prepare(home: Home, grant: Grant) -> Claim:
     claim = Claim(
         grant=grant,
         host=socket.gethostname(),
-        local=str(_local_disk() / f"cosched-{os.geteuid()}-{secrets.token_hex(6)}"),
+        local=str(local_disk() / f"cosched-{os.geteuid()}-{secrets.token_hex(6)}"),
         addresses=_own_addresses() if grant.spans_machines else ("127.0.0.1",),
         port=port,
         grace_s=int(settings.grace),
@@ -113,7 +113,7 @@ def _prepare(home: Home, grant: Grant) -> Claim:
     return claim
 
 
-def _local_disk() -> Path:
+def local_disk() -> Path:
     """Not TMPDIR, which some sites put on a shared disk. Jobs' scripts are run from here."""
     for path in _LOCAL_DISKS:
         if os.access(path, os.W_OK) and not os.statvfs(path).f_flag & os.ST_NOEXEC:

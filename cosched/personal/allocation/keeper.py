@@ -53,7 +53,9 @@ class Keeper:
         stack.callback(self._await_launchers)
         stack.callback(claims.release, home, claim)
         hold_pid_file(claim.keeper_file, "a keeper")
-        self._daemon = Child(home, "daemon", home.config(DAEMON_CONFIG), home.pid_file("daemon"))
+        self._daemon = Child(
+            home.log("daemon"), "daemon", home.config(DAEMON_CONFIG), home.pid_file("daemon")
+        )
         stack.callback(self._daemon.stop)
 
     def start(self) -> None:

@@ -10,6 +10,7 @@ import socket
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -49,15 +50,17 @@ def fly(home: Home, local: str, name: str) -> None:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         scratch = tempfile.mkdtemp(prefix="cosched-")
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        _confine(claim, node)
+        confine(claim.grant.job, node)
         write_table(folder / "agent.toml", _settings(home, claim, node, folder, scratch), PROGRAM)
         if claim.host != socket.gethostname():
             # Commands find the cluster by its folder on every node.
             with suppress(FileExistsError):
                 (claim.run_folder / home.socket.name).symlink_to(folder / "agent.sock")
         adopt_orphans()
-        stack.callback(_end_descendants, claim.grace_s)
-        agent = Child(home, service, folder / "agent.toml", claim.run_folder / f"{service}.pid")
+        stack.callback(end_descendants, claim.grace_s)
+        agent = Child(
+            home.log(service), service, folder / "agent.toml", claim.run_folder / f"{service}.pid"
+        )
         stack.callback(agent.stop)
         _watch(home, claim, agent, stop)
         # First of all, since the outer scheduler's SIGKILL may follow its SIGTERM at once.
@@ -81,11 +84,11 @@ def _find_claim(home: Home, local: str) -> Claim:
     )
 
 
-def _confine(claim: Claim, node: NodeGrant) -> None:
+def confine(job: str, node: NodeGrant) -> None:
     """An agent offers its own affinity mask and CUDA_VISIBLE_DEVICES."""
     allowed = sorted(os.sched_getaffinity(0))
     cpus = share.choose_cpus(
-        node, claim.grant.job, allowed, os.cpu_count() or 1, lambda: psutil.cpu_percent(0.2, True)
+        node, job, allowed, os.cpu_count() or 1, lambda: psutil.cpu_percent(0.2, True)
     )
     os.sched_setaffinity(0, cpus)
     visible = share.visible_gpus(node, os.environ.get("CUDA_VISIBLE_DEVICES"))
@@ -97,7 +100,7 @@ def _confine(claim: Claim, node: NodeGrant) -> None:
 def _settings(
     home: Home, claim: Claim, node: NodeGrant, folder: Path, scratch: str
 ) -> dict[str, object]:
-    daemon, own_address = _reach_daemon(claim)
+    daemon, own_address = reach_daemon(claim.addresses, claim.port, claim.host)
     if not claim.grant.spans_machines or _resolves(node.name):
         own_address = node.name
     elif own_address.startswith("127."):
@@ -112,14 +115,14 @@ def _settings(
     }
 
 
-def _reach_daemon(claim: Claim) -> tuple[str, str]:
+def reach_daemon(addresses: Sequence[str], port: int, host: str) -> tuple[str, str]:
     """The first of the daemon's addresses that answers, and this node's on the way there."""
-    for address in claim.addresses:
-        with suppress(OSError), socket.create_connection((address, claim.port), _CONNECT_S) as way:
+    for address in addresses:
+        with suppress(OSError), socket.create_connection((address, port), _CONNECT_S) as way:
             if way.family == socket.AF_INET:
                 return way.getpeername()[0], way.getsockname()[0]
     raise CoschedError(
-        f"it cannot reach port {claim.port} on {claim.host} ({', '.join(claim.addresses)}); if a "
+        f"it cannot reach port {port} on {host} ({', '.join(addresses)}); if a "
         "firewall guards that machine, run `cosched up` on one of the allocation's nodes"
     )
 
@@ -138,7 +141,7 @@ def _watch(home: Home, claim: Claim, agent: Child, stop: StopSignal) -> None:
     last_beat, silent_s = -math.inf, 0.0
     while not stop.received and silent_s < _LEASE_S:
         agent.keep_alive()
-        _reap(but=agent.process.pid)
+        reap(but=agent.process.pid)
         silent_s += interval_s
         with suppress(OSError):
             current, beat = claims.read(home)
@@ -149,7 +152,7 @@ def _watch(home: Home, claim: Claim, agent: Child, stop: StopSignal) -> None:
         stop.sleep(interval_s)
 
 
-def _reap(but: int) -> None:
+def reap(but: int) -> None:
     """The supervisors of an agent that was restarted have become this process's children."""
     while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) is not None:
         if ended.si_pid == but:
@@ -157,7 +160,7 @@ def _reap(but: int) -> None:
         os.waitpid(ended.si_pid, 0)
 
 
-def _end_descendants(grace_s: int) -> None:
+def end_descendants(grace_s: int) -> None:
     for end, patience_s in ((psutil.Process.terminate, grace_s), *[(psutil.Process.kill, 1)] * 5):
         descendants = psutil.Process().children(recursive=True)
         for process in descendants:

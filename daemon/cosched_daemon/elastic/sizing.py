@@ -1,0 +1,109 @@
+"""Which nodes the waiting work calls for. This is pure: the times are seconds from now.
+
+A *seat* is room for one task. It serves one task after another, for as long as each still starts in
+time. Seats come from running tasks of the same shape, then from empty nodes, and last from nodes
+that are off, so a node is started only for work that nothing else would reach in time.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from cosched.core.demand import Demand
+from cosched.core.placement import Part, in_order, place, without
+from cosched.core.request import Request
+from cosched.core.room import Room
+
+# Estimates err, and a start takes a moment, so this much of the time to a deadline is planned with.
+_TRUSTED = 0.85
+
+
+class Offer(NamedTuple):
+    """An empty node."""
+
+    room: Room
+    ready_in_s: float
+    # Its pool starts a node for a task that would wait longer than this.
+    max_wait_s: float
+    # A task that runs for longer would be cut off.
+    lifetime_s: float = math.inf
+
+
+def needed_nodes(
+    demands: Iterable[Demand],
+    offers: Sequence[Offer],
+    endings_s: Mapping[Request, Sequence[float]],
+    busy: Callable[[], list[Room]],
+    now: float,
+) -> set[str]:
+    """Takes offers in their order. `busy` gives the other nodes that are up, as if empty."""
+    plan = _Plan(offers)
+    for demand in sorted(demands, key=lambda each: (each.deadline or math.inf, -each.request.gpus)):
+        plan.serve(demand, endings_s.get(demand.request, ()), busy, now)
+    return plan.needed
+
+
+class _Plan:
+    def __init__(self, offers: Sequence[Offer]) -> None:
+        self.needed: set[str] = set()
+        self._offers = {offer.room.node: offer for offer in offers}
+        self._rooms = {offer.room.node: offer.room for offer in offers}
+
+    def serve(
+        self, demand: Demand, endings_s: Sequence[float], busy: Callable[[], list[Room]], now: float
+    ) -> None:
+        request, runtime_s = demand.request, demand.runtime_s or math.inf
+        rooms = [
+            room
+            for room in self._rooms.values()
+            if (demand.runtime_s or 0) <= self._offers[room.node].lifetime_s
+            and not (request.exclusive and room.node in self.needed)
+            and any(room.capacity(group) for group in request.groups)
+        ]
+        if not rooms:
+            return
+        offers = [self._offers[room.node] for room in rooms]
+        latest_s = min(offer.max_wait_s for offer in offers)
+        if demand.deadline is not None:
+            latest_s = min(latest_s, _TRUSTED * (demand.deadline - now) - runtime_s)
+        # What starts sooner than a new node could is never worth one.
+        latest_s = max(latest_s, *(offer.ready_in_s for offer in offers))
+
+        def served(free_in_s: float) -> int:
+            return 0 if free_in_s > latest_s else 1 + int((latest_s - free_in_s) / runtime_s)
+
+        tasks, seats = demand.tasks - sum(map(served, endings_s)), demand.at_once
+        if tasks <= 0 or seats <= 0:
+            return
+        for parts in self._seats(request, [room.node for room in rooms], busy):
+            tasks -= served(max(self._offers[part.node].ready_in_s for part in parts))
+            seats -= 1
+            if tasks <= 0 or seats <= 0:
+                return
+
+    def _seats(
+        self, request: Request, names: list[str], busy: Callable[[], list[Room]]
+    ) -> Iterator[list[Part]]:
+        """Each is taken as it is yielded."""
+        names, found = names[::-1], False
+
+        def candidates(*_: object) -> Iterator[Room]:
+            return (self._rooms[name] for name in reversed(names))
+
+        while parts := place(request, candidates):
+            found = True
+            self._take(request, parts)
+            yield parts
+            while names and not any(map(self._rooms[names[-1]].capacity, request.groups)):
+                names.pop()
+        if not found and sum(group.count for group in request.groups) > 1:
+            # A wide job may need the nodes that are up, once they come free, as well.
+            parts = place(request, in_order([*busy(), *candidates()])) or []
+            if parts := [part for part in parts if part.node in self._rooms]:
+                self._take(request, parts)
+
+    def _take(self, request: Request, parts: list[Part]) -> None:
+        for part in parts:
+            room = without(self._rooms[part.node], part)
+            self._rooms[part.node] = room.offering(0, 0) if request.exclusive else room
+            self.needed.add(part.node)
