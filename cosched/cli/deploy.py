@@ -131,6 +131,7 @@ def add_node(argv: list[str]) -> None:
         "cosched node add",
         "On the head node: admit a node's key. `cosched join` prints this command.\n"
         "The daemon needs no restart. `cosched key` replaces or revokes it.",
+        "cosched node add n1 KEY\ncosched node add login1 KEY --gateway",
     )
     parser.add_argument("name", metavar="NAME")
     parser.add_argument("key", metavar="KEY", help="the node's public key")

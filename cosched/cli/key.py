@@ -48,6 +48,15 @@ _NODE_KINDS: dict[str, type[AgentSettings | GatewaySettings]] = {
     "agent": AgentSettings,
     "gateway": GatewaySettings,
 }
+_EXAMPLES = {
+    "list": "",
+    "revoke": "login1",
+    "new": "agent",
+    "add": "n1 KEY",
+    "trust": "KEY",
+    "switch": "agent",
+    "retire": "n1",
+}
 
 
 def key(argv: list[str]) -> None:
@@ -76,7 +85,9 @@ def revoke(folder: Path, names: Iterable[str], roles: Iterable[Role]) -> list[Pa
 
 
 def _parser_of(verb: str) -> Parser:
-    parser = Parser(f"cosched key {verb}", _ABOUT[verb])
+    parser = Parser(
+        f"cosched key {verb}", _ABOUT[verb], f"cosched key {verb} {_EXAMPLES[verb]}".strip()
+    )
     if verb in ("new", "switch"):
         parser.add_argument("service", choices=list(_UNITS))
         parser.add_argument("--name", help="a gateway's name on the head (default: its host name)")

@@ -38,6 +38,12 @@ _ABOUT = {
         "daemon stopped. Running jobs run on."
     ),
 }
+_EXAMPLES = {
+    "backup": "/backup/cosched.db --replace",
+    "restore": "/backup/cosched.db",
+    "accept": "> held",
+    "copy": "--to postgres",
+}
 _MOST_JOBS = 10**12
 
 
@@ -78,7 +84,7 @@ def _audit(verb: str, arguments: Namespace) -> None:
 
 
 def _parser_of(verb: str) -> Parser:
-    parser = Parser(f"{PROGRAM} {verb}", _ABOUT[verb])
+    parser = Parser(f"{PROGRAM} {verb}", _ABOUT[verb], f"{PROGRAM} {verb} {_EXAMPLES[verb]}")
     if verb in ("backup", "restore"):
         parser.add_argument("file", type=Path, metavar="FILE")
     if verb == "copy":
