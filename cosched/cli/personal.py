@@ -83,6 +83,7 @@ def down(argv: list[str]) -> None:
     parser = Parser(
         "cosched down",
         "Stop the cluster that `cosched up` started. Queued jobs wait for the next `cosched up`.",
+        "cosched down\ncosched down --force",
     )
     parser.flag("--force", help="end the jobs that are running, instead of refusing")
     arguments = parser.parse_args(argv)

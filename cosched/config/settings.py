@@ -9,15 +9,16 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from cosched import places
 from cosched.core.errors import BadInputError
 from cosched.core.objective import Objective, Slowdown
 from cosched.core.policy import Policy
 from cosched.core.slack import Rules
 from cosched.core.spec import MAX_PRIORITY, MIN_PRIORITY
 
-SYSTEM_FOLDER = Path("/etc/cosched")
-DAEMON_SOCKET = Path("/run/cosched/daemon.sock")
-GATEWAY_SOCKET = Path("/run/cosched-gateway/gateway.sock")
+SYSTEM_FOLDER = Path(places.SYSTEM_FOLDER)
+DAEMON_SOCKET = Path(places.DAEMON_SOCKET)
+GATEWAY_SOCKET = Path(places.GATEWAY_SOCKET)
 AGENT_SOCKET = Path("/run/cosched-agent/agent.sock")
 PORT = 7470
 

@@ -52,7 +52,9 @@ class _Stage(NamedTuple):
 
 def demo(argv: list[str]) -> int:
     parser = Parser(
-        "cosched demo", "Run MPI, threaded and GPU jobs together on a temporary cluster."
+        "cosched demo",
+        "Run MPI, threaded and GPU jobs together on a temporary cluster.",
+        "cosched demo\ncosched demo --seconds 60",
     )
     parser.add_argument("--seconds", type=float, default=20, help="for each job (default: 20)")
     seconds: float = parser.parse_args(argv).seconds
