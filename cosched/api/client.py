@@ -24,7 +24,7 @@ _PROBLEMS_NAMED = 3
 class Client:
     """Submits, follows and cancels jobs, as the user who runs this process.
 
-    It holds no connection, so it needs no closing, and threads and forks may share it.
+    It needs no closing, and threads and forks may share it. Keep one: it reuses its connection.
     A job's id is the text that `cosched submit` prints: "12", or "12_3" for an array's task.
     Where a method takes `ids`, it takes one id or several.
     """
@@ -36,6 +36,7 @@ class Client:
         """
         path = None if cluster is None else Path(cluster).expanduser().absolute()
         self._client = internal.Client(Home(path).socket if path and os.path.isdir(path) else path)
+        self._parser: Parser | None = None
 
     def __repr__(self) -> str:
         return f"cosched.Client({os.fspath(self._client.path)!r})"
@@ -46,7 +47,7 @@ class Client:
         The job gets this process's directory and environment, as with `cosched submit`.
         """
         with as_public():
-            parsed = Parser(self._client.path).parse(
+            parsed = self._current_parser().parse(
                 _merged({} if command is None else command, options)
             )
             [submitted] = send_each(self._client, [parsed])
@@ -64,7 +65,7 @@ class Client:
         parsed = []
         try:
             with as_public():
-                parser = Parser(self._client.path)
+                parser = self._current_parser()
                 for index, job in enumerate(jobs):
                     try:
                         parsed.append(parser.parse(_merged(job, shared)))
@@ -163,6 +164,11 @@ class Client:
         """Every node, by name."""
         with as_public():
             return [node_of(view) for view in self._client.status().nodes]
+
+    def _current_parser(self) -> Parser:
+        if not (self._parser and self._parser.is_current()):
+            self._parser = Parser(self._client.path)
+        return self._parser
 
 
 def _merged(job: object, shared: Mapping[str, Any]) -> Mapping[str, Any]:

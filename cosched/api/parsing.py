@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,36 +14,36 @@ from cosched.cli.submit import _read_site_map
 from cosched.core.errors import BadInputError
 from cosched.jobscript import HelpRequested, Submission, VersionRequested, parse_submission
 from cosched.jobscript.origin import to_bytes
+from cosched.jobscript.script import read_file
 from cosched.net.local import user_of
 from cosched.payload import Payload
 
 # Arguments up to this size can break no limit by themselves, and are not worth a parse.
 _SMALL_BYTES = 4096
 _MOST_REMEMBERED = 1000
+_GOOD_FOR_S = 1
 
 
 class Parser:
-    """Reads the directory and the environment once, so it is good for one call.
-
-    Jobs that differ only in their arguments share a parse, and so one copy of the environment.
-    """
+    """Jobs that differ only in their arguments share a parse, and one copy of the environment."""
 
     def __init__(self, socket: Path) -> None:
-        try:
-            self._cwd = os.getcwdb()
-        except FileNotFoundError:
-            raise BadInputError("the current directory has been removed") from None
-        self._environment = dict(os.environb)
+        self._made_at = time.monotonic()
+        self._cwd, self._environment, self._umask = _surroundings()
         self._home = os.path.expanduser(b"~")
         self._user = os.fsencode(user_of(os.getuid()).name)
-        self._umask = _umask()
         self._site = _read_site_map()
         self._parsed: dict[object, Submission] = {}
+
+    def is_current(self) -> bool:
+        """Whether it may serve another call. A parse also reads the clock and the site's map."""
+        recent = time.monotonic() < self._made_at + _GOOD_FOR_S
+        return recent and _surroundings() == (self._cwd, self._environment, self._umask)
 
     def parse(self, options: Mapping[str, Any]) -> tuple[Submission, Payload]:
         """The payload takes the place of the submission's own."""
         flags = flags_of(options)
-        program, arguments, text = _program(options)
+        program, arguments, text = _program(options, self._cwd)
         variables = tuple(
             (_encoded(name), _encoded(word_of(value, name)))
             for name, value in (options.get("env") or {}).items()
@@ -59,11 +60,11 @@ class Parser:
         self, words: tuple[str, ...], variables: tuple[tuple[bytes, bytes], ...], text: bytes | None
     ) -> Submission:
         key = words, variables, text
-        if key not in self._parsed:
+        if (found := self._parsed.get(key)) is None:
             if len(self._parsed) >= _MOST_REMEMBERED:
                 self._parsed.clear()
-            self._parsed[key] = self._parse(list(words), dict(variables), text or b"")
-        return self._parsed[key]
+            found = self._parsed[key] = self._parse(list(words), dict(variables), text or b"")
+        return found
 
     def _parse(self, words: list[str], variables: dict[bytes, bytes], text: bytes) -> Submission:
         refusal = BadInputError("flags may describe the job, but not what the command should do")
@@ -86,8 +87,8 @@ class Parser:
         return submission
 
 
-def _program(options: Mapping[str, Any]) -> tuple[list[str], list[str], bytes | None]:
-    """The words that say what runs, its arguments, and the script's text if that was given."""
+def _program(options: Mapping[str, Any], cwd: bytes) -> tuple[list[str], list[str], bytes | None]:
+    """The words that say what runs, its arguments, and its script, which may change between jobs."""
     command, script, shell, args = map(options.get, ("command", "script", "shell", "args"))
     if sum(each is not None for each in (command, script, shell)) != 1:
         raise BadInputError("give one of a command, script= and shell=")
@@ -98,7 +99,10 @@ def _program(options: Mapping[str, Any]) -> tuple[list[str], list[str], bytes | 
         return ["--", words[0]], words[1:] + arguments, None
     if script is not None:
         path = word_of(script, "script")
-        return ["./" + path if path.startswith("-") else path], arguments, None
+        if "\0" in path or "\n" in path:
+            raise BadInputError(f"{path[:80]!r} is not a script's path; shell= takes its text")
+        text = read_file(_encoded(path), cwd) if path else None
+        return ["./" + path if path.startswith("-") else path], arguments, text
     return ["-"], arguments, _encoded(word_of(shell, "shell"))
 
 
@@ -109,7 +113,12 @@ def _encoded(text: str) -> bytes:
         raise BadInputError(f"{text[:80]!r} holds a character that no program can take") from None
 
 
-def _umask() -> int:
-    """`os.umask` reads it by changing it, which another thread might see."""
-    found = re.search(rb"^Umask:\s*([0-7]+)", Path("/proc/self/status").read_bytes(), re.MULTILINE)
-    return int(found[1], 8) if found else 0o077
+def _surroundings() -> tuple[bytes, dict[bytes, bytes], int]:
+    try:
+        cwd = os.getcwdb()
+    except FileNotFoundError:
+        raise BadInputError("the current directory has been removed") from None
+    # `os.umask` reads it by changing it, which another thread might see.
+    with open("/proc/self/status", "rb", buffering=0) as status:
+        umask = re.search(rb"\nUmask:\s*([0-7]+)", status.read(256))
+    return cwd, dict(os.environb), int(umask[1], 8) if umask else 0o077

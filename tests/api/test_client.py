@@ -86,6 +86,27 @@ def test_many_jobs_keep_their_order_and_their_own_options(client):
     assert client.submit_many([]) == client.wait([]) == list(client.events([])) == []
 
 
+def test_each_submit_sees_the_script_directory_environment_and_umask_of_its_moment(
+    client, monkeypatch
+):
+    script, umask = Path("changing.sh").absolute(), os.umask(0o022)
+    changes = [
+        lambda: script.write_text('echo "one $X $(basename "$PWD") $(umask)"'),
+        lambda: script.write_text('echo "two $X $(basename "$PWD") $(umask)"'),
+        lambda: monkeypatch.setenv("X", "x"),
+        lambda: monkeypatch.chdir("inner"),
+        lambda: os.umask(0o027),
+    ]
+    Path("inner").mkdir()
+    monkeypatch.setenv("X", "-")
+    ids = [(change(), client.submit(script=script))[1] for change in changes]
+    os.umask(umask)
+    assert [job.stdout.read_text().strip() for job in client.wait(ids)] == [
+        *("one - work 0022", "two - work 0022", "two x work 0022"),
+        *("two x inner 0022", "two x inner 0027"),
+    ]
+
+
 def test_a_mistake_among_many_submits_none_and_a_refusal_names_those_before_it(client):
     with pytest.raises(cosched.InputError, match=r"jobs\[1\]: --cores") as caught:
         client.submit_many([{}, {"cores": 0}], command=["true"], name="part")
