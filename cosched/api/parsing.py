@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from cosched.api.options import flags_of, word_of, words_of
-from cosched.cli.submit import _read_site_map
+from cosched.cli.submit import read_site_map
 from cosched.core.errors import BadInputError
 from cosched.jobscript import HelpRequested, Submission, VersionRequested, parse_submission
 from cosched.jobscript.origin import to_bytes
@@ -32,7 +32,7 @@ class Parser:
         self._cwd, self._environment, self._umask = _surroundings()
         self._home = os.path.expanduser(b"~")
         self._user = os.fsencode(user_of(os.getuid()).name)
-        self._site = _read_site_map()
+        self._site = read_site_map(socket)
         self._parsed: dict[object, Submission] = {}
 
     def is_current(self) -> bool:
