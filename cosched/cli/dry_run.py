@@ -46,6 +46,7 @@ def show(submission: Submission) -> None:
         "tasks": spec.array and str(spec.array.indices().bit_count()),
         "after": ", ".join(after),
         "begins": spec.begin_at and time.strftime("%F %T", time.localtime(spec.begin_at)),
+        "deadline": spec.deadline and time.strftime("%F %T", time.localtime(spec.deadline)),
         "mail": spec.mail and ", ".join(sorted(spec.mail.events)),
         "mail to": spec.mail and ", ".join(spec.mail.addresses),
         "comment": spec.comment,

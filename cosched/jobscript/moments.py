@@ -27,6 +27,17 @@ def begin(text: str, now: float) -> float:
         ) from None
 
 
+def deadline(text: str, now: float) -> float:
+    """As for `begin`, or a duration with its units, such as `45m`."""
+    is_duration = re.fullmatch(r"(?:[0-9.]+ ?[a-z]+ ?)+", text.strip().lower())
+    try:
+        return begin(f"+{text.strip()}" if is_duration else text, now)
+    except BadInputError:
+        raise BadInputError(
+            f"{shown(text)} is not a deadline; write 45m, 16:00, tomorrow or 2030-01-31T08:00"
+        ) from None
+
+
 def digits(text: str, now: float) -> float:
     """PBS's and Grid Engine's `[[[[CC]YY]MM]DD]hhmm[.SS]`: the next such time."""
     match = re.fullmatch(r"((?:[0-9]{2}){2,6})(?:\.([0-9]{2}))?", text)

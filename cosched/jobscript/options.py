@@ -28,6 +28,10 @@ def set_begin(settings: Settings, text: str, origin: Origin) -> None:
     settings.begin_at = moments.begin(text, settings.now)
 
 
+def set_deadline(settings: Settings, text: str, origin: Origin) -> None:
+    settings.deadline = moments.deadline(text, settings.now)
+
+
 def set_comment(settings: Settings, text: str, origin: Origin) -> None:
     settings.comment = values.unicode(text)
     if len(settings.comment) > _MAX_COMMENT_CHARS:
@@ -133,6 +137,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "Signal the job before its walltime ends: USR1@5m"),
         Option("--begin", "TIME", set_begin, "Not before 16:00, +2h or 2030-01-31T08:00"),
         Option("-a", "[DD]hhmm", _start_time, "The same, as PBS writes it"),
+        Option("--deadline", "TIME", set_deadline, "Aim to end within 2h, or by 16:00 or a date"),
         Option("--comment", "TEXT", set_comment, "Kept with the job"),
         Option("--mail", "EVENTS", mail.set_native_events,
                "Tell you of begin, end, fail, requeue, timeout or all; add tasks for each task"),

@@ -57,6 +57,7 @@ class Settings(Struct, kw_only=True):
     after_names: dict[str, DependencyKind] = {}
     singleton: bool = False
     begin_at: float | None = None
+    deadline: float | None = None
     comment: str = ""
     mail_events: set[str] | None = None
     mail_addresses: tuple[str, ...] = ()

@@ -15,7 +15,7 @@ from cosched.jobscript.actions import (
     store,
     switch,
 )
-from cosched.jobscript.options import HELP, OPTIONS, set_begin, set_comment
+from cosched.jobscript.options import HELP, OPTIONS, set_begin, set_comment, set_deadline
 from cosched.jobscript.origin import Origin
 from cosched.jobscript.settings import Settings
 from cosched.jobscript.slurm_resources import count, flag, gpus, memory
@@ -96,6 +96,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("-d --dependency", "LIST", slurm_values.set_dependencies,
                "As in afterok:1:2,afterany:3 or singleton"),
         Option("-b --begin", "TIME", set_begin, "Not before 16:00, now+2hours or a date"),
+        Option("--deadline", "TIME", set_deadline, "Aim to end by then; a late job still runs"),
         Option("-H --hold", "", switch("hold"), "Do not start until released"),
         Option("--nice", "[=N]", slurm_values.set_nice, "Lower the priority"),
         Option("--priority", "N", slurm_values.set_priority, "The priority"),
@@ -169,7 +170,6 @@ _OTHERS = (
     ignored("--reservation", "NAME", "there are no named reservations", unless=""),
     ignored("-M --cluster --clusters", "LIST", "there is one cluster", unless="all"),
     ignored("--cluster-constraint", "LIST", "there is one cluster"),
-    ignored("--deadline", "TIME", "a job waits for as long as it takes"),
     ignored("--time-min", "TIME", "a job gets all of its --time"),
     ignored("--kill-on-invalid-dep", "yes|no", "such a job is always cancelled", unless="(?i:yes)"),
     ignored("-k --no-kill", "[=off]", "a job ends if one of its nodes fails", unless="off"),

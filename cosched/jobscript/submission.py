@@ -106,6 +106,7 @@ def parse_submission(
         dependencies=tuple(settings.dependencies),
         singleton=settings.singleton,
         begin_at=settings.begin_at,
+        deadline=settings.deadline,
         hold=settings.hold,
         requeue=batch and (customs.requeues if settings.requeue is None else settings.requeue),
         filler=settings.filler,
