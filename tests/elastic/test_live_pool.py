@@ -79,7 +79,7 @@ def test_a_restart_of_the_daemon_leaks_no_node_even_if_its_pool_is_gone(cluster)
     first, _ = cluster.running(until("go"), "--gpus", "1")
     second = cluster.submit("true", "--gpus", "1")
     eventually((cluster.work / "began.n2").exists, "the start of n2")
-    assert "1 node to start" in cluster.run("why", second).stdout
+    assert states(cluster) == ["up", "starting", "off"]
     cluster.run("cancel", second)
     cluster.kill("daemon")
     config = cluster.home / "etc/daemon.toml"

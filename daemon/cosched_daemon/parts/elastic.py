@@ -46,7 +46,14 @@ class Elastic(Part):
         self.rebuilt(0)
 
     def tick(self, now: float) -> None:
+        """What waits now has had its pass, and found no room."""
         self._ticked = True
+        if not (self._declared and self._nodes):
+            return
+        self._power.act(self._nodes, now)
+        if (began := time.monotonic()) >= self._size_at:
+            self._size(now)
+            self._size_at = began + (time.monotonic() - began) / _SIZING_SHARE
 
     def before_pass(self, now: float) -> None:
         if not self._declared:
@@ -69,11 +76,6 @@ class Elastic(Part):
         if self._stepped:
             self._stepped = False
             self._power.act(self._nodes, now)
-            # After the pass, so that what waits is what found no room.
-            if time.monotonic() >= self._size_at:
-                began = time.monotonic()
-                self._size(now)
-                self._size_at = began + (time.monotonic() - began) / _SIZING_SHARE
 
     def _declare(self, now: float) -> None:
         """A node that is off has the hardware that its pool declares, so jobs can ask for it."""
