@@ -36,6 +36,7 @@ SECTIONS = {
         "requeue": ("cosched.cli.control", "stop running jobs and queue them again"),
         "alter": ("cosched.cli.alter", "change a job that is already queued"),
         "signal": ("cosched.cli.control", "send a signal to running jobs"),
+        "advise": ("cosched.cli.advise", "find the least resources that meet a deadline"),
         "status": ("cosched.cli.status", "show who has which cores and GPUs"),
         "completion": ("cosched.cli.completion", "print Tab completion for bash, zsh or fish"),
         "shims": ("cosched.cli.shims", "put sbatch, srun, qsub and their kin in a folder"),
@@ -47,6 +48,7 @@ SECTIONS = {
     },
     "Offline": {
         "simulate": ("cosched.cli.simulate", "replay a workload under each policy"),
+        "project": ("cosched.cli.project", "project measured runs to another size"),
     },
     "Administration": {
         "init": ("cosched.cli.deploy", "write the daemon's configuration and key"),
