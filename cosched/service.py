@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 import zmq
@@ -42,6 +43,9 @@ def run_service(name: str, about: str, config_name: str, serve: Callable[[Path],
     handler.setFormatter(formatter := _LineFormatter())
     logging.addLevelName(NOTICE, "NOTICE")
     logging.basicConfig(level=logging.INFO, handlers=[handler])
+    # No line shows these, and finding them is half of what a line costs.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
     try:
         if arguments.pid_file:
             hold_pid_file(arguments.pid_file, name)
@@ -129,11 +133,22 @@ class _LineFormatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"<{_SYSLOG_LEVELS.get(record.levelno, 3)}>" if self.journal else ""
+        if not (record.exc_info or record.stack_info):
+            start = prefix if self.journal else f"{self.formatTime(record)} {record.levelname} "
+            return start + _one_line(record.getMessage())
         first, *rest = super().format(record).split("\n")
         return "\n".join([prefix + first, *(f"{prefix}  {_one_line(line)}" for line in rest)])
 
+    def formatTime(self, record: logging.LogRecord, datefmt: str | None = None) -> str:
+        return f"{_local_time(int(record.created))},{int(record.msecs):03}"
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         return _one_line(super().formatMessage(record))
+
+
+@lru_cache(maxsize=1)
+def _local_time(second: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
 
 
 def _one_line(text: str) -> str:

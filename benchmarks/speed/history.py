@@ -12,6 +12,7 @@ from pathlib import Path
 from fleet import PAYLOAD
 from fleet_agents import CORES, Fleet
 from fleet_head import Head, probing, say, seconds
+from msgspec.structs import replace
 from row import Row
 
 from cosched.core.alteration import Alteration
@@ -116,7 +117,7 @@ def measure(folder: Path, scale: float = 1) -> list[Row]:
         head.start()
 
         def submit() -> None:
-            jobs = ((rng.choice(shapes), PAYLOAD) for _ in range(waiting))
+            jobs = ((replace(rng.choice(shapes), name=f"job-{n}"), PAYLOAD) for n in range(waiting))
             queued.extend(JobId.parse(job.id) for job in client.submit_many(jobs))
 
         with fleet.running():

@@ -73,11 +73,19 @@ def read_peers(folder: Path) -> tuple[dict[bytes, Peer], list[str]]:
     """The admitted peers by public key, from files named NAME.ROLE[.next], and any problems."""
     peers: dict[bytes, Peer] = {}
     problems = []
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError:
+        names = []
+    # Without pathlib, which would take the daemon a tenth of a second for 2,000 nodes.
     for role in get_args(Role):
-        for path in sorted([*folder.glob(f"*.{role}"), *folder.glob(f"*.{role}.next")]):
-            peer = Peer(path.name.removesuffix(".next").removesuffix(f".{role}"), role)
+        for name in names:
+            if not (current := name.removesuffix(".next")).endswith(f".{role}"):
+                continue
+            peer, path = Peer(current.removesuffix(f".{role}"), role), f"{folder}/{name}"
             try:
-                key = parse_key(path.read_text(errors="replace"))
+                with open(path, "rb", buffering=0) as file:
+                    key = parse_key(file.readall().decode(errors="replace"))
             except (OSError, BadInputError) as error:
                 problems.append(f"{path} is ignored: {error}")
                 continue

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import cast
 
 import msgspec
 import zmq
@@ -24,8 +25,13 @@ log = logging.getLogger(__name__)
 
 _DOWNWARD = msgspec.msgpack.Decoder(link.Downward)
 _BATCH = 256
+# As plain numbers, since arithmetic on an enum is slow.
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 # Less than a command waits for its answer.
 _TAKEOVER_S = 10
+# A daemon hangs up on a wrong key, but so does one that dies, and a paused one times out. Only the
+# first happens again and again, and at once.
+_HANG_UPS_BEFORE_BLAME, _HANG_UP_GAP_S = 3, 5
 _WRONG_KEYS = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _WATCHED = (
     zmq.EVENT_HANDSHAKE_SUCCEEDED
@@ -44,6 +50,11 @@ def tune(socket: zmq.Socket[bytes]) -> None:
     socket.heartbeat_timeout = 20_000
 
 
+def has_input(socket: zmq.Socket[bytes]) -> bool:
+    """Several times cheaper than a poll, or than a receive that fails."""
+    return bool(cast(int, socket.get(_EVENTS)) & _POLLIN)
+
+
 class Line:
     """The connection to one address."""
 
@@ -56,6 +67,7 @@ class Line:
         # The daemon's keys, the one in use first.
         self._keys = deque(keys)
         self._keys_failed = 0
+        self._hang_ups, self._hung_up_at = 0, 0.0
         self._stuck = False
         self.socket = context.socket(zmq.DEALER)
         tune(self.socket)
@@ -73,16 +85,17 @@ class Line:
 
     def changes(self) -> Iterator[bool]:
         """True for each connection made, and False for each that ends."""
-        while self.monitor.poll(0):
+        while has_input(self.monitor):
             event = recv_monitor_message(self.monitor)["event"]
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self.problem, self._stuck, self._keys_failed = "", False, 0
+                self._hang_ups = 0
                 yield True
             elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 self._stuck = True
                 self.problem = "the daemon does not admit this key; run `cosched node add` there"
             elif event & _WRONG_KEYS:
-                if self._keys_failed + 1 >= len(self._keys):
+                if self._is_no_accident(event) and self._keys_failed + 1 >= len(self._keys):
                     self.problem = f"the handshake with {self.address} failed; is daemon_key right?"
                 if len(self._keys) > 1 and not self._stuck:
                     self._stuck = True
@@ -90,6 +103,12 @@ class Line:
                     self._keys.rotate()
             else:
                 yield False
+
+    def _is_no_accident(self, event: int) -> bool:
+        before, self._hung_up_at = self._hung_up_at, time.monotonic()
+        self._hang_ups = self._hang_ups + 1 if self._hung_up_at - before < _HANG_UP_GAP_S else 1
+        garbled = event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+        return garbled or self._hang_ups >= _HANG_UPS_BEFORE_BLAME
 
     def retry(self) -> None:
         if self._stuck:
@@ -158,14 +177,15 @@ class Uplink:
         """What a former leader says is dropped."""
         messages = []
         for line in self._lines:
-            with suppress(zmq.Again):
-                for _ in range(_BATCH):
-                    data = line.socket.recv(zmq.DONTWAIT)
-                    try:
-                        if line is self._current:
-                            messages.append(decode(_DOWNWARD, data))
-                    except BadInputError as error:
-                        log.warning("from the daemon: %s", error)
+            for _ in range(_BATCH):
+                if not has_input(line.socket):
+                    break
+                data = line.socket.recv(zmq.DONTWAIT)
+                try:
+                    if line is self._current:
+                        messages.append(decode(_DOWNWARD, data))
+                except BadInputError as error:
+                    log.warning("from the daemon: %s", error)
         return messages
 
     def changed(self) -> bool:

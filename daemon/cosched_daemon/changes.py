@@ -1,7 +1,7 @@
 """Calls that change the state. Their answers are sent only after the turn's commit."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -220,14 +220,24 @@ class Changes:
             self._signal(call, job, target, caller)
 
     def _target(self, job_id: JobId) -> tuple[Job, JobId]:
-        target = self._numbers.resolve(job_id)
+        target = self._resolve(job_id)
         job = self._job(target.job)
         if job is None or not job.mask(target):
             raise no_such_job(job_id)
         return job, target
 
-    def _resolved(self, dependencies: Iterable[Dependency]) -> tuple[Dependency, ...]:
-        return tuple(Dependency(each.kind, self._numbers.resolve(each.on)) for each in dependencies)
+    def _resolved(self, dependencies: Sequence[Dependency]) -> tuple[Dependency, ...]:
+        self._load({each.on.job for each in dependencies})
+        return tuple(Dependency(each.kind, self._resolve(each.on)) for each in dependencies)
+
+    def _resolve(self, job_id: JobId) -> JobId:
+        return job_id if self._loaded.get(job_id.job) else self._numbers.resolve(job_id)
+
+    def _load(self, numbers: set[int]) -> None:
+        """Many at once cost far less than one at a time."""
+        known = self._cluster.jobs, self._cluster.progressed, self._loaded
+        if len(unread := [n for n in numbers if not any(n in each for each in known)]) > 1:
+            self._loaded |= self._store.jobs(sorted(unread))
 
     def _parents(self, dependencies: Iterable[Dependency]) -> dict[int, Job]:
         numbers = {dependency.on.job for dependency in dependencies}

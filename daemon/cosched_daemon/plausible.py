@@ -16,6 +16,7 @@ _LARGEST = 10**15
 _LONGEST_TEXT = 1 << 16
 _MOST_DEVICES = 1024
 _LONGEST_LABEL = 255
+_NUMBERS, _SEQUENCES = (float, int), (list, tuple)
 
 
 def objection(message: link.Hello | link.Report | link.News | link.Answer) -> str | None:
@@ -23,7 +24,8 @@ def objection(message: link.Hello | link.Report | link.News | link.Answer) -> st
         return None
     report = message.report if isinstance(message, link.Hello) else message
     faults = report.gpu_faults if isinstance(report, link.Report) else None
-    if not _in_range(msgspec.to_builtins((report.inventory.ended, faults))):
+    ended = report.inventory.ended
+    if (ended or faults) and not _in_range(msgspec.to_builtins((ended, faults))):
         return "it reports a number or a text that is far too large"
     return next(_faults(message), None) if isinstance(message, link.Hello) else None
 
@@ -64,11 +66,16 @@ def _labels(hardware: Hardware) -> Iterator[str]:
         yield device.kind
 
 
-def _in_range(value: object) -> bool:
-    if isinstance(value, dict):
-        return all(map(_in_range, value.values()))
-    if isinstance(value, list | tuple):
-        return all(map(_in_range, value))
-    if isinstance(value, str):
-        return len(value) <= _LONGEST_TEXT
-    return not isinstance(value, int | float) or abs(value) <= _LARGEST
+def _in_range(whole: object) -> bool:
+    values = [whole]
+    for value in values:
+        if isinstance(value, _NUMBERS):
+            if not abs(value) <= _LARGEST:
+                return False
+        elif isinstance(value, dict):
+            values += value.values()
+        elif isinstance(value, _SEQUENCES):
+            values += value
+        elif isinstance(value, str) and len(value) > _LONGEST_TEXT:
+            return False
+    return True

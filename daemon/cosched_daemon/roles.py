@@ -18,6 +18,7 @@ from cosched.net.calls import Reply
 from cosched.net.keys import load_key
 from cosched.net.local import LocalServer
 from cosched_daemon.election import Election
+from cosched_daemon.heap import Heap, uncollected
 from cosched_daemon.retention import Retention
 from cosched_daemon.router import Router
 from cosched_daemon.server import Server
@@ -43,7 +44,9 @@ class Leader:
             local = stack.enter_context(closing(LocalServer(settings.socket)))
             standby_sign(settings.socket).unlink(missing_ok=True)
             stack.callback(self._save_notes)
-            self.server = Server(settings, store, router, local, config)
+            with uncollected():
+                self.server = Server(settings, store, router, local, config)
+                self._heap = stack.enter_context(closing(Heap()))
             stack.enter_context(closing(self.server))
             others = {source for source, _ in poller.sockets}
             router.register(poller)
@@ -71,6 +74,7 @@ class Leader:
         except StoreError as error:
             self._router.complain(str(error))
         self.server.tick()
+        self._heap.tick(self.server.rebuilds)
 
     def _save_notes(self) -> None:
         with suppress(StoreError, Deposed):

@@ -6,7 +6,6 @@ deleting a peer's file also silences a connection that is already open.
 
 import logging
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from cosched.core.errors import BadInputError, CoschedError
 from cosched.net import link
 from cosched.net.calls import Reply, decode
 from cosched.net.keys import KeyPair, Peer, read_peers
-from cosched.net.uplink import tune
+from cosched.net.uplink import has_input, tune
 from cosched_daemon import audit
 from cosched_daemon.muffler import Muffler
 
@@ -26,6 +25,9 @@ log = logging.getLogger(__name__)
 
 _UPWARD = msgspec.msgpack.Decoder(link.Upward)
 _BATCH = 512
+_MONITOR = "inproc://closed"
+# As plain numbers, since arithmetic on an enum is slow.
+_AT_ONCE, _MORE_AT_ONCE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
 class Sender(NamedTuple):
@@ -60,7 +62,11 @@ class Router:
         self._socket.curve_secretkey = key.secret
         self._socket.router_mandatory = True
         self._socket.backlog = 4096
-        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._socket.monitor(_MONITOR, zmq.EVENT_DISCONNECTED)
+        self._monitor = self._context.socket(zmq.PAIR)
+        # ZeroMQ's own thread would wait for room, when a switch fails under thousands of nodes.
+        self._monitor.rcvhwm = 0
+        self._monitor.connect(_MONITOR)
         try:
             self._socket.bind(f"tcp://{address}")
         except zmq.ZMQError as error:
@@ -76,28 +82,32 @@ class Router:
 
     def closed_connections(self) -> set[int]:
         closed = set()
-        while self._monitor.poll(0):
+        while has_input(self._monitor):
             closed.add(recv_monitor_message(self._monitor)["value"])
         return closed
 
     def receive(self) -> list[tuple[Sender, link.Upward]]:
         self._authenticate()
-        messages = []
-        with suppress(zmq.Again):
-            for _ in range(_BATCH):
-                route, body, *_ = self._socket.recv_multipart(zmq.DONTWAIT, copy=False)
-                key_hex, serial = str(body["User-Id"]).split()
-                key = bytes.fromhex(key_hex)
-                peer = self._peers.get(key) or self.guests.get(key)
-                if peer is None:
-                    self._refusals.record("connect", link.REVOKED, key=key.hex())
-                    self.send(route.bytes, link.Refused(link.REVOKED))
-                    continue
-                try:
-                    sender = Sender(peer, key, route.bytes, int(body.get(zmq.SRCFD)), int(serial))
-                    messages.append((sender, decode(_UPWARD, body.bytes)))
-                except BadInputError as error:
-                    self.complain(f"from {peer.name}: {error}", peer.name)
+        messages: list[tuple[Sender, link.Upward]] = []
+        for _ in range(_BATCH):
+            if not has_input(self._socket):
+                break
+            route, body = self._socket.recv(), self._socket.recv(copy=False)
+            more = body.more
+            while more:
+                more = self._socket.recv(copy=False).more
+            key_hex, serial = str(body["User-Id"]).split()
+            key = bytes.fromhex(key_hex)
+            peer = self._peers.get(key) or self.guests.get(key)
+            if peer is None:
+                self._refusals.record("connect", link.REVOKED, key=key.hex())
+                self.send(route, link.Refused(link.REVOKED))
+                continue
+            try:
+                sender = Sender(peer, key, route, int(body.get(zmq.SRCFD)), int(serial))
+                messages.append((sender, decode(_UPWARD, body.bytes)))
+            except BadInputError as error:
+                self.complain(f"from {peer.name}: {error}", peer.name)
         return messages
 
     def send(self, route: bytes, message: link.Downward) -> bool:
@@ -107,7 +117,8 @@ class Router:
             self.complain(f"a {type(message).__name__} of {len(body)} bytes is too large to send")
             return False
         try:
-            self._socket.send_multipart((route, body), zmq.DONTWAIT)
+            self._socket.send(route, _MORE_AT_ONCE)
+            self._socket.send(body, _AT_ONCE)
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
                 raise
@@ -143,6 +154,7 @@ class Router:
             log.warning("%s", problem)
 
     def close(self) -> None:
+        self._socket.disable_monitor()
         self._context.destroy(linger=0)
 
     def _read_peers(self) -> dict[bytes, Peer]:
@@ -152,20 +164,21 @@ class Router:
         return peers
 
     def _authenticate(self) -> None:
-        with suppress(zmq.Again):
-            for _ in range(_BATCH):
-                request = self._zap.recv_multipart(zmq.DONTWAIT)
-                version, sequence, _, host, _, mechanism, *credentials = request
-                key = credentials[0] if mechanism == b"CURVE" else b""
+        for count in range(_BATCH):
+            if not has_input(self._zap):
+                break
+            version, sequence, _, host, _, mechanism, *credentials = self._zap.recv_multipart()
+            key = credentials[0] if mechanism == b"CURVE" else b""
+            if not count:
                 self.reload_peers()
-                if key in self._peers or key in self.guests:
-                    self._admitted += 1
-                    verdict = [b"200", b"OK", f"{key.hex()} {self._admitted}".encode()]
-                else:
-                    verdict = [b"400", b"unknown key", b""]
-                    why = f"refused the unknown key {key.hex()}"
-                    self._refusals.record("connect", why, address=host.decode())
-                self._zap.send_multipart([version, sequence, *verdict, b""])
+            if key in self._peers or key in self.guests:
+                self._admitted += 1
+                verdict = [b"200", b"OK", f"{key.hex()} {self._admitted}".encode()]
+            else:
+                verdict = [b"400", b"unknown key", b""]
+                why = f"refused the unknown key {key.hex()}"
+                self._refusals.record("connect", why, address=host.decode())
+            self._zap.send_multipart([version, sequence, *verdict, b""])
 
 
 class RemoteAsker(NamedTuple):

@@ -30,6 +30,7 @@ from cosched.net.views import Reloaded
 from cosched_daemon import access, audit, questions
 from cosched_daemon.admission import FairQueue, Rates
 from cosched_daemon.changes import Changes
+from cosched_daemon.heap import uncollected
 from cosched_daemon.hosting import Parts, installed_parts
 from cosched_daemon.lookup import Lookup
 from cosched_daemon.mailer import Mailer
@@ -80,6 +81,7 @@ class Server:
     ) -> None:
         """`config` is the file that a reload reads."""
         self.settings = settings
+        self.rebuilds = 0
         self._config = config
         self._store = store
         self._router = router
@@ -135,7 +137,7 @@ class Server:
             if not self._paused_ticks or changes.adds_work:
                 self._parts.tell("before_pass", now)
                 schedule(self._cluster, now)
-            effects = self._commit(changes)
+            effects = self._commit(changes, speaks=bool(handled or self._questions))
         except Exception as error:
             self._fail(handled, self._abandon_turn(error))
         else:
@@ -248,6 +250,7 @@ class Server:
         self._rebuild(self.settings)
         return str(error) if isinstance(error, StoreError) else _BUG
 
+    @uncollected()
     def _load(self, settings: DaemonSettings) -> None:
         store = self._store
         stored = store.next_job_number(), store.nodes(), store.open_jobs(), store.usage()
@@ -257,6 +260,7 @@ class Server:
 
     def _rebuild(self, settings: DaemonSettings) -> None:
         self._load(settings)
+        self.rebuilds += 1
         self._sessions.rebind(self._cluster)
         self._host.cluster = self._cluster
         self._parts.tell("rebuilt", time.time())
@@ -284,12 +288,15 @@ class Server:
             log.warning("only a restart changes %s", ", ".join(outcome.need_restart))
         return outcome
 
-    def _commit(self, changes: Changes) -> Effects:
+    def _commit(self, changes: Changes, *, speaks: bool) -> Effects:
+        """A turn that stores and says nothing, as most of agents' reports make, skips the store."""
         node = next(iter(self._cluster.nodes.values()), None)
         if self._host.store_fault and node and not self._paused_ticks:
             self._cluster.save_node(node)  # Only a write shows that it is mended.
         effects = self._cluster.take_effects()
-        self._store.commit(effects, changes.new_jobs)
+        stores = effects.jobs or effects.tasks or effects.nodes
+        if speaks or stores or effects.orders or self._sessions.owe_welcomes:
+            self._store.commit(effects, changes.new_jobs)
         if self._host.store_fault and not self._paused_ticks:
             self._host.store_fault = None
             log.info("changes can be stored again")

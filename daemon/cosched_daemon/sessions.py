@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
+from weakref import WeakValueDictionary
 
 from msgspec import Raw
 
@@ -31,9 +31,11 @@ log = logging.getLogger(__name__)
 
 # Longer than ZeroMQ's heartbeat takes to close a dead agent's connection.
 _ECHO_S = 60
+# No node is given up sooner, whatever `node_timeout` says.
+_LATE_TICKS = 2 * link.REPORT_INTERVAL_S / TICK_S
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class Session:
     sender: Sender
     hello: link.Hello
@@ -71,6 +73,7 @@ class Sessions:
         self._unwelcomed: list[Session] = []
         # Each node's latest, kept for `_ECHO_S` after it has ended.
         self._latest: dict[str, Session] = {}
+        self._by_route: WeakValueDictionary[bytes, Session] = WeakValueDictionary()
         self._steps = Tickets(PATIENCE_S, Reply.of(StepState()))
 
     @property
@@ -92,6 +95,11 @@ class Sessions:
             for attempt, tenant in node.tenants.items():
                 if attempt in old.tenants:
                     orders.confirm(cluster, node, tenant, old.tenants[attempt].confirmed)
+
+    @property
+    def owe_welcomes(self) -> bool:
+        terms = self._store.epoch, self._cluster.policy.slack
+        return bool(self._unwelcomed) or terms != self._announced
 
     def receive(
         self,
@@ -123,7 +131,8 @@ class Sessions:
 
     def connections_closed(self, descriptors: set[int]) -> None:
         if descriptors:
-            self._drop(lambda s: s.sender.descriptor in descriptors, "its agent disconnected")
+            closed = [s for s in self.by_node.values() if s.sender.descriptor in descriptors]
+            self._drop(closed, "its agent disconnected")
 
     def tick(self) -> None:
         self._steps.expire()
@@ -132,16 +141,22 @@ class Sessions:
             if self._latest[name].silent_ticks * TICK_S > self.settings.node_timeout + _ECHO_S:
                 del self._latest[name]
         self._refusals.tick()
-        self._drop(lambda s: not self._router.admits(s.sender), link.REVOKED)
-        for name, session in self.by_node.items():
+        admits = self._router.admits
+        self._drop((s for s in self.by_node.values() if not admits(s.sender)), link.REVOKED)
+        quiet = []
+        for session in self.by_node.values():
             session.silent_ticks += 1
+            if session.silent_ticks > _LATE_TICKS:
+                quiet.append(session)
+        for session in quiet:
             if session.silent_ticks * TICK_S > 3 * link.REPORT_INTERVAL_S:
                 session.usage, session.job_usage = NodeUsage(), {}
-                node = self._cluster.nodes[name]
+                node = self._cluster.nodes[session.hello.name]
                 unknown = Slack(foreign_gpu_mib=node.slack.foreign_gpu_mib)
                 findings.slack_reported(self._cluster, node, unknown, time.time())
-        timeout_s = max(self.settings.node_timeout, 2 * link.REPORT_INTERVAL_S)
-        self._drop(lambda s: s.silent_ticks * TICK_S > timeout_s, "its agent has fallen silent")
+        timeout_ticks = self.settings.node_timeout / TICK_S
+        silent = (session for session in quiet if session.silent_ticks > timeout_ticks)
+        self._drop(silent, "its agent has fallen silent")
 
     def deliver(self, due: Iterable[Order]) -> None:
         """Call after the commit. An order that cannot be sent is repeated at the next report."""
@@ -154,10 +169,10 @@ class Sessions:
                 welcome = link.Welcome(each.hello.session, cluster_id, *terms, each.protocol)
                 self._router.send(each.sender.route, welcome)
         self._unwelcomed.clear()
-        payload_of = cache(self._store.payload)
+        payloads: dict[int, Raw] = {}
         for order in due:
             if session := self.by_node.get(order.node):
-                message = self._message(order, session.hello.session, payload_of)
+                message = self._message(order, session.hello.session, payloads)
                 if message and session.protocol < 2:
                     message = old_agents.vetted(self._cluster, order.node, message, time.time())
                 if message:
@@ -201,14 +216,14 @@ class Sessions:
         report = first_protocol.report_of(hello)
         if hello.cluster_id not in (None, self._store.cluster_id):
             report = link.Report(Inventory(), gpu_faults=report.gpu_faults)
-        self._drop(
-            lambda s: s.sender.route == sender.route and s.sender != sender, "it was replaced"
-        )
+        old = self._by_route.get(sender.route)
+        if old and old.sender != sender and self.by_node.get(old.hello.name) is old:
+            self._drop([old], "it was replaced")
         session = Session(sender, hello, NodeUsage(), {})
         if name not in self.by_node:
             about = f"version {hello.version}, protocol {session.protocol}"
             log.info("node %s is connected (%s)", name, about)
-        self.by_node[name] = self._latest[name] = session
+        self.by_node[name] = self._latest[name] = self._by_route[sender.route] = session
         (self.old_nodes.add if session.protocol < 2 else self.old_nodes.discard)(name)
         self._unwelcomed.append(session)
         self._steps.expire(everything=True)
@@ -250,17 +265,15 @@ class Sessions:
         findings.slack_reported(self._cluster, node, report.slack, now)
         self.on_report(session.hello.name, report, now)
 
-    def _drop(self, which: Callable[[Session], bool], reason: str) -> None:
-        for name in [name for name, session in self.by_node.items() if which(session)]:
+    def _drop(self, sessions: Iterable[Session], reason: str) -> None:
+        for name in [session.hello.name for session in sessions]:
             expected = self._cluster.nodes[name].state in ("drained", "stopping", "off")
             level = logging.INFO if expected else logging.WARNING
             log.log(level, "node %s is unreachable: %s", name, reason)
             del self.by_node[name]
             reconcile.node_disconnected(self._cluster, self._cluster.nodes[name])
 
-    def _message(
-        self, order: Order, session: str, payload_of: Callable[[int], bytes | None]
-    ) -> link.Order | None:
+    def _message(self, order: Order, session: str, payloads: dict[int, Raw]) -> link.Order | None:
         match order:
             case Stop():
                 return link.StopOrder(session, order.attempt, order.reason, order.hurry)
@@ -279,12 +292,14 @@ class Sessions:
                     return None
                 if self._cluster.task_of(order.attempt)[1].verdict is not None:
                     return None
+                if (number := order.job.number) not in payloads:
+                    payloads[number] = Raw(self._store.payload(number) or b"\xc0")
                 return link.LaunchOrder(
                     session=session,
                     attempt=order.attempt,
                     owner=order.job.owner,
                     spec=order.job.spec,
-                    payload=Raw(payload_of(order.job.number) or b"\xc0"),
+                    payload=payloads[number],
                     shares=order.shares,
                     addresses=tuple(nodes[share.node].record.address for share in order.shares),
                     grace_s=int(self.settings.grace),

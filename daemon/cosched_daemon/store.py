@@ -30,6 +30,7 @@ from cosched_daemon.endings import Endings
 from cosched_daemon.notes import Notes
 from cosched_daemon.parents import Parents
 from cosched_daemon.payloads import NewJob, Payloads
+from cosched_daemon.sharing import Sharing
 
 __all__ = ["FORMAT", "DamagedRecordError", "Deposed", "NewJob", "Store", "StoreError"]
 
@@ -45,6 +46,8 @@ _PUT_NAMED = (
 )
 _TASKS = """SELECT job, position, state, CASE WHEN state IN ('pending', 'running') THEN record END
     FROM tasks"""
+
+_TASKS_AT_ONCE = 10_000
 
 _JOB = msgspec.msgpack.Decoder(JobRecord)
 _TASK = msgspec.msgpack.Decoder(Task)
@@ -171,18 +174,34 @@ class Store:
 
     def open_jobs(self) -> dict[int, Job]:
         """The jobs that have not ended, and their parents. A damaged one is left out and named."""
-        jobs = self._sound_jobs("SELECT number FROM jobs WHERE NOT ended")
+        rows = self._db.execute("SELECT number FROM jobs WHERE NOT ended ORDER BY number")
+        jobs = self.jobs([number for (number,) in rows])
         self.payloads.count()
         self.parents = Parents(job.record for job in jobs.values())
-        for marks, numbers in batches(sorted(self.parents.numbers() - jobs.keys())):
-            jobs |= self._sound_jobs(marks, *numbers)
+        return jobs | self.jobs(sorted(self.parents.numbers() - jobs.keys()))
+
+    def jobs(self, numbers: Sequence[int]) -> dict[int, Job]:
+        """A damaged one is left out and named. Few queries, since each may be a round trip."""
+        jobs, sharing = {}, Sharing()
+        for _, some in batches(numbers):
+            records = self.records(some)
+            small = [n for n, record in records.items() if record and not _is_large(record)]
+            tasks: defaultdict[int, list[Row]] = defaultdict(list)
+            for row in self._rows_in(_TASKS + " WHERE job IN ({})", small):
+                tasks[row[0]].append(row)
+            for number, record in sorted(records.items()):
+                try:
+                    if record is None:
+                        raise self._damaged(f"job {number}")
+                    rows = self._task_rows(number) if _is_large(record) else tasks.get(number, ())
+                    jobs[number] = self._assemble(sharing.apply(record), rows)
+                except DamagedRecordError as error:
+                    log.error("%s; it is set aside", error)
         return jobs
 
     def job(self, number: int) -> Job | None:
         record = self.record(number)
-        if record is None:
-            return None
-        return self._assemble(record, self._db.execute(f"{_TASKS} WHERE job = ?", number))
+        return record and self._assemble(record, self._task_rows(number))
 
     def record(self, number: int) -> JobRecord | None:
         rows = self._db.execute("SELECT record FROM jobs WHERE number = ?", number)
@@ -287,20 +306,12 @@ class Store:
         if stored != [(self.epoch,)]:
             raise Deposed(f"another daemon has taken over {self._db.name}")
 
-    def _sound_jobs(self, numbers: str, *values: object) -> dict[int, Job]:
-        """`numbers` is SQL. Two queries for them all, since each may be a round trip."""
-        tasks: defaultdict[int, list[Row]] = defaultdict(list)
-        for row in self._db.execute(f"{_TASKS} WHERE job IN ({numbers})", *values):
-            tasks[row[0]].append(row)
-        jobs = {}
-        query = f"SELECT number, record FROM jobs WHERE number IN ({numbers}) ORDER BY number"
-        for number, data in self._db.execute(query, *values):
-            try:
-                record = self._decode(_JOB, data, f"job {number}")
-                jobs[number] = self._assemble(record, tasks[number])
-            except DamagedRecordError as error:
-                log.error("%s; it is set aside", error)
-        return jobs
+    def _task_rows(self, number: int) -> Iterator[Row]:
+        query, first = f"{_TASKS} WHERE job = ? AND position >= ? ORDER BY position LIMIT ?", 0
+        while len(rows := self._db.execute(query, number, first, _TASKS_AT_ONCE)) == _TASKS_AT_ONCE:
+            yield from rows
+            first = rows[-1][1] + 1
+        yield from rows
 
     def _assemble(self, record: JobRecord, tasks: Iterable[Row]) -> Job:
         live = []
@@ -317,8 +328,14 @@ class Store:
         try:
             return decode(decoder, data)
         except (BadInputError, TypeError):
-            where = self._db.name
-            raise DamagedRecordError(f"the record of {what} in {where} is damaged") from None
+            raise self._damaged(what) from None
+
+    def _damaged(self, what: str) -> DamagedRecordError:
+        return DamagedRecordError(f"the record of {what} in {self._db.name} is damaged")
+
+
+def _is_large(record: JobRecord) -> bool:
+    return bool(record.tally) and sum(record.tally.values()) > _TASKS_AT_ONCE
 
 
 def _by_key(decoder: msgspec.msgpack.Decoder[T], rows: Iterable[Row]) -> dict[int, T | None]:

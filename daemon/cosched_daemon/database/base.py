@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from cosched.core.errors import CoschedError
 
+T = TypeVar("T")
 Row = tuple[Any, ...]
 ROWS_AT_ONCE = 1000
 # SQLite before 3.32 takes no more than 999 values in a statement.
@@ -28,7 +29,7 @@ class Deposed(BaseException):
     """
 
 
-def batches(values: Sequence[object]) -> Iterator[tuple[str, Sequence[object]]]:
+def batches(values: Sequence[T]) -> Iterator[tuple[str, Sequence[T]]]:
     """For `IN (...)`: the question marks, and their values."""
     for start in range(0, len(values), _VALUES_AT_ONCE):
         some = values[start : start + _VALUES_AT_ONCE]

@@ -1,0 +1,41 @@
+"""Keeps Python's cycle collector from walking every job while callers wait.
+
+With a long queue that takes a large part of a second. So what lives to a tick is set aside, where
+reference counts still free it, and is walked only after a rebuild and a few times a day.
+"""
+
+import gc
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_WALK_EVERY_S = 6 * 3600
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """For making many objects that all stay."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class Heap:
+    def __init__(self) -> None:
+        self._rebuilds = 0
+        self._walk_at = time.monotonic() + _WALK_EVERY_S
+        gc.freeze()
+
+    def tick(self, rebuilds: int) -> None:
+        if rebuilds != self._rebuilds or time.monotonic() > self._walk_at:
+            self._rebuilds, self._walk_at = rebuilds, time.monotonic() + _WALK_EVERY_S
+            gc.unfreeze()
+        gc.collect()
+        gc.freeze()
+
+    def close(self) -> None:
+        gc.unfreeze()
