@@ -4,6 +4,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+from cosched.clerk.keeper import clerk_beside
 from cosched.config.reader import read_settings
 from cosched.config.settings import GatewaySettings
 from cosched.net.keys import load_key
@@ -24,7 +25,8 @@ def serve(config: Path) -> None:
         def turn() -> None:
             relay.turn()
 
-        loop.run(turn, relay.tick)
+        with clerk_beside(settings.socket):
+            loop.run(turn, relay.tick)
 
 
 def main() -> int:

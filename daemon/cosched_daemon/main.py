@@ -4,6 +4,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+from cosched.clerk.keeper import clerk_beside
 from cosched.config.reader import read_settings
 from cosched.config.settings import DaemonSettings
 from cosched.net.keys import load_key
@@ -19,7 +20,7 @@ def serve(config: Path) -> None:
     raise_descriptor_limit()
     lock_folder(settings)
     loop = Loop()
-    with closing(Daemon(config, settings, loop.poller)) as daemon:
+    with closing(Daemon(config, settings, loop.poller)) as daemon, clerk_beside(settings.socket):
         loop.run(daemon.turn, daemon.tick, daemon.reload)
 
 
