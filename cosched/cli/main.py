@@ -4,7 +4,6 @@ A submit has about ten milliseconds in all, so this imports nothing of the stand
 Python has not already loaded.
 """
 
-import gc
 import os
 import sys
 
@@ -20,6 +19,8 @@ if TYPE_CHECKING:
 
 # As a shell reports death by SIGINT and by SIGPIPE.
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
+# Scripts call these in loops, and they leave nothing to clean up.
+_HASTY = {"submit", "qsub", "sbatch", "jobs", "qstat", "squeue", "sacct"}
 
 # Each command's module, in which the function of its name takes the arguments, and its summary.
 SECTIONS = {
@@ -68,9 +69,11 @@ def main() -> int:
 
 
 def run_program(program: str, run: "Run", argv: list[str]) -> int:
-    """For a process that ends with this, and so need not search its heap for garbage then."""
+    """For a process that ends with this."""
     status = guarded(program, run, argv)
-    gc.freeze()
+    if status == 0 and _HASTY.intersection(argv[:1] if program == "cosched" else [program]):
+        # All is flushed. Taking the interpreter apart would be a tenth of a submit's time.
+        os._exit(0)
     return status
 
 

@@ -1,5 +1,6 @@
 """cosched shims: other schedulers' command names, for those who ask for them."""
 
+import os
 import shlex
 import sys
 import textwrap
@@ -11,9 +12,11 @@ from cosched.compat import COMMANDS
 from cosched.core.errors import BadInputError
 from cosched.files import write_atomically
 
-_HEAD = "#!/bin/sh\n# Written by `cosched shims`.\n"
+_MARK = "# Written by `cosched shims`.\n"
+# Old kernels read 127 bytes of a #! line.
+_MAX_INTERPRETER_BYTES = 120
 # `python -m` would add a third to the time that a submit takes.
-_PROGRAM = "from cosched.compat import main; raise SystemExit(main())"
+_CALL = "from cosched.compat import main; raise SystemExit(main())"
 
 
 def shims(argv: list[str]) -> None:
@@ -28,14 +31,26 @@ def shims(argv: list[str]) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path)
     folder: Path = parser.parse_args(argv).folder
     for path in (folder / name for name in COMMANDS):
-        ours = path.is_file() and path.read_bytes().startswith(_HEAD.encode())
+        ours = path.is_file() and path.read_bytes().partition(b"\n")[2].startswith(_MARK.encode())
         if (path.exists() or path.is_symlink()) and not ours:
             raise BadInputError(f"{path} is another program; choose another folder")
     folder.mkdir(parents=True, exist_ok=True)
-    python = shlex.quote(sys.executable)
-    # A job that is submitted through a shim gets this folder on its PATH.
-    where = f"export COSCHED_SHIMS={shlex.quote(str(folder.resolve()))}\n"
     for name in COMMANDS:
-        command = f'exec {python} -E -P -c {shlex.quote(_PROGRAM)} {name} "$@"\n'
-        write_atomically(folder / name, _HEAD + where + command, 0o755)
+        write_atomically(folder / name, _script(name, str(folder.resolve())), 0o755)
     say(f"{names} are in {folder}; put it on your PATH")
+
+
+def _script(name: str, folder: str) -> str:
+    """A job that is submitted through it gets the folder on its PATH, from COSCHED_SHIMS."""
+    python = sys.executable
+    # dash drops exported shell functions, such as `module`, so sh is only the last resort.
+    if len(os.fsencode(python)) <= _MAX_INTERPRETER_BYTES and python.split() == [python]:
+        return (
+            f"#!{python} -EP\n{_MARK}import os, sys\n"
+            f"os.environb[b'COSCHED_SHIMS'] = {os.fsencode(folder)!r}\n"
+            f"sys.argv.insert(1, {name!r})\n{_CALL}\n"
+        )
+    return (
+        f"#!/bin/sh\n{_MARK}export COSCHED_SHIMS={shlex.quote(folder)}\n"
+        f'exec {shlex.quote(python)} -E -P -c {shlex.quote(_CALL)} {name} "$@"\n'
+    )

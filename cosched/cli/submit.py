@@ -155,10 +155,6 @@ def _wider_requests(client: Client, submission: Submission) -> Iterator[Request]
             yield request
 
 
-def _read_site_map() -> SiteMap:
-    return read_site_map(places.socket_path())
-
-
 def read_site_map(socket: str | Path) -> SiteMap:
     if not (path := places.site_map_path(str(socket))):
         return SiteMap()
