@@ -1,4 +1,4 @@
-"""What the benchmarks share for writing their results into docs/comparison.md."""
+"""What the benchmarks share for writing their results into a page of docs/."""
 
 import platform
 import re
@@ -22,9 +22,9 @@ def processor() -> str:
     return platform.machine()
 
 
-def replace_block(name: str, text: str) -> None:
+def replace_block(name: str, text: str, path: Path = PAGE) -> None:
     block = re.compile(rf"(?<=<!-- {name} -->\n).*(?=<!-- end of {name} -->)", re.DOTALL)
-    page, found = block.subn(lambda _: f"\n{text}\n\n", PAGE.read_text())
+    page, found = block.subn(lambda _: f"\n{text}\n\n", path.read_text())
     if not found:
-        sys.exit(f"{PAGE} has lost the comments that mark its {name}")
-    PAGE.write_text(page)
+        sys.exit(f"{path} has lost the comments that mark its {name}")
+    path.write_text(page)

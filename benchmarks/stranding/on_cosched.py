@@ -5,14 +5,15 @@ import sys
 from pathlib import Path
 
 import scene
-from scene import Figures, Scheduler, TrialError
+from sandbox import TrialError, plain_environment
+from scene import Figures, Scheduler
 
 SETUP = "cosched"
 COMMAND = Path(sys.executable).with_name("cosched")
 
 
 def trial(folder: Path, delay_s: float) -> Figures:
-    environment = scene.plain_environment() | {"COSCHED_HOME": str(folder / "home")}
+    environment = plain_environment() | {"COSCHED_HOME": str(folder / "home")}
 
     def cosched(*arguments: str) -> None:
         done = subprocess.run(

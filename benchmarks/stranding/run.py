@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import os
-import shutil
 import signal
 import sys
 import tempfile
@@ -13,21 +12,15 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 import on_cosched
 import on_slurm
-import scene
+import private_slurm
 from page import PAGE, replace_block
 from results import Results, as_markdown
-from scene import Figures, TrialError
+from sandbox import TrialError
+from scene import Figures
 
 
 def check_machine(write: bool) -> None:
-    if os.geteuid():
-        sys.exit("run this as root: Slurm is started in namespaces of its own")
-    path = scene.plain_environment()["PATH"]
-    if missing := [name for name in on_slurm.PROGRAMS if not shutil.which(name, path=path)]:
-        sys.exit(
-            f"not found: {', '.join(missing)}\n"
-            "On Debian: apt-get install --no-install-recommends slurm-wlm munge iproute2"
-        )
+    private_slurm.check_machine()
     if not on_cosched.COMMAND.exists():
         sys.exit(f"cosched is not installed for {sys.executable}")
     if write and not importlib.util.find_spec("matplotlib"):
@@ -43,7 +36,7 @@ def trial(setup: str, delay_s: float) -> Figures:
 
 def measure(repeats: int) -> Results:
     setups = (*on_slurm.SETUPS, on_cosched.SETUP)
-    results = Results({setup: [] for setup in setups}, [], on_slurm.version())
+    results = Results({setup: [] for setup in setups}, [], private_slurm.version())
     # The set-ups take turns, so that a change in the machine's load falls on all of them.
     for repeat in range(repeats):
         # Slurm starts batch jobs on a one-second tick, so arrivals are spread evenly across it.

@@ -1,16 +1,15 @@
 """The scene, the same for every scheduler. All figures come from what the jobs themselves write."""
 
 import json
-import os
 import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import work
+from sandbox import TrialError, wait_until
 
 CORES, GPUS, MEMORY_GIB = 8, 2, 16
 CPU_JOBS = 24
@@ -27,10 +26,6 @@ steps=({steps})
 echo "$started $CUDA_VISIBLE_DEVICES" >> {folder}/$name.starts
 exec {python} -I -S {work} $name ${{steps[{index}]}} > {folder}/$name.out
 """
-
-
-class TrialError(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -52,19 +47,6 @@ class Figures:
     paused_s: float
     restarted: float
     wrong: float
-
-
-def plain_environment() -> dict[str, str]:
-    """Nothing inherited that could point a command at a real cluster."""
-    return {"PATH": f"{os.environ.get('PATH', os.defpath)}:/usr/sbin", "LC_ALL": "C"}
-
-
-def wait_until(what: str, test: Callable[[], object], timeout_s: float = 30) -> None:
-    deadline = time.monotonic() + timeout_s
-    while not test():
-        if time.monotonic() > deadline:
-            raise TrialError(f"waited {timeout_s} s in vain for {what}")
-        time.sleep(0.05)
 
 
 def play(scheduler: Scheduler, folder: Path, delay_s: float) -> Figures:

@@ -1,0 +1,158 @@
+"""cosched's speed, beside real Slurm and HyperQueue on the same work, and at scale."""
+
+import argparse
+import importlib
+import importlib.metadata
+import importlib.util
+import json
+import math
+import os
+import platform
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+
+import private_slurm
+import sandbox
+from page import PAGE, processor, replace_block, table
+from row import HEADING, Row
+
+# Each is a module here, with METHOD, measure(folder, scale) and perhaps prepare(folder).
+PARTS = {
+    "turnaround": "Starting a job",
+    "throughput": "Trivial jobs",
+    "commands": "Commands",
+    "passes": "Scheduling passes",
+    "fleet": "Many agents",
+    "arrays": "Large arrays",
+    "history": "Restart",
+    "agent": "The agent",
+}
+_ON_A_LIVE_NODE = {"turnaround", "throughput", "commands", "agent"}
+_VERIFIED = (
+    "Checked on each cluster that ran real jobs: its state is on a disk, in WAL mode with "
+    "`synchronous=FULL`; its daemon demands CURVE; and a job finds itself in its own cgroups."
+)
+_ROWS = "rows.json"
+
+
+def measure(part: str, scale: float, parent: Path) -> list[Row] | None:
+    """In a process and namespaces of its own. None if it failed, which it has then explained."""
+    with tempfile.TemporaryDirectory(prefix="speed", dir=parent) as name:
+        folder = Path(name)
+        # munged refuses a socket that others could not reach.
+        folder.chmod(0o711)
+        if prepare := getattr(importlib.import_module(part), "prepare", None):
+            prepare(folder)
+        inside = [sys.executable, Path(__file__).resolve(), part, f"--scale={scale}", "--inside"]
+        child = subprocess.Popen(
+            [*sandbox.ENTER, *inside],
+            env=sandbox.plain_environment(),
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stderr,
+            process_group=0,
+        )
+        try:
+            if child.wait():
+                return None
+        except KeyboardInterrupt:
+            # It must unwind, or its jobs' cgroups would outlive it.
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGINT)
+            child.wait()
+            raise
+        return [Row(**fields) for fields in json.loads((folder / _ROWS).read_text())]
+
+
+def measure_inside(part: str, scale: float) -> None:
+    folder = Path.cwd()
+    sandbox.raise_loopback()
+    rows = importlib.import_module(part).measure(folder, scale)
+    (folder / _ROWS).write_text(json.dumps([asdict(row) for row in rows]))
+
+
+def as_markdown(results: dict[str, list[Row]], load: float) -> str:
+    rows = [row for part in results.values() for row in part]
+    verdicts = [row.met for row in rows if row.met is not None]
+    summary = (
+        f"{sum(verdicts)} of {len(verdicts)} targets met, on {len(os.sched_getaffinity(0))} cores "
+        f"of {processor()} with a load of {load:.1f} beforehand. Linux {platform.release()}, "
+        f"Python {platform.python_version()}, Slurm {private_slurm.version()}, "
+        f"HyperQueue {importlib.metadata.version('hyperqueue')}. "
+    )
+    summary += _VERIFIED if _ON_A_LIVE_NODE & results.keys() else ""
+    return f"{table([HEADING, *(row.cells() for row in rows)])}\n\n{textwrap.fill(summary, 100)}"
+
+
+def methods() -> str:
+    texts = (f"**{title}.** {importlib.import_module(p).METHOD}" for p, title in PARTS.items())
+    return "\n\n".join(textwrap.fill(text, 100, break_on_hyphens=False) for text in texts)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)} (all)")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the sizes (default 1)")
+    parser.add_argument(
+        "--folder", type=Path, default="/var/tmp", help="on a disk, for state (default %(default)s)"
+    )
+    parser.add_argument(
+        "--write",
+        action="store_true",
+        help="refresh a table of docs/speed.md: that of every part, or that of --scale 10",
+    )
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if unknown := [part for part in arguments.parts if part not in PARTS]:
+        parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
+    if not 0 < arguments.scale < math.inf:
+        parser.error("--scale must be a number above 0")
+    if not arguments.folder.is_dir():
+        parser.error(f"--folder: {arguments.folder} is not a folder")
+    if arguments.write and arguments.scale != 10 and (arguments.parts or arguments.scale != 1):
+        parser.error("--write takes every part at --scale 1, or any at --scale 10")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    # These must unwind like Ctrl-C, or a cluster would outlive the benchmark.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    if arguments.inside:
+        measure_inside(*arguments.parts, arguments.scale)
+        return
+    private_slurm.check_machine()
+    if not importlib.util.find_spec("hyperqueue"):
+        sys.exit("HyperQueue is missing: pip install --editable '.[bench]'")
+    results, failed, load = {}, [], os.getloadavg()[0]
+    for part in arguments.parts or PARTS:
+        print(f"{PARTS[part]}...", file=sys.stderr)
+        if (rows := measure(part, arguments.scale, arguments.folder.resolve())) is None:
+            failed.append(part)
+        else:
+            results[part] = rows
+    print(text := as_markdown(results, load))
+    if failed:
+        sys.exit(f"not measured: {', '.join(failed)}")
+    if arguments.write:
+        page = PAGE.with_name("speed.md")
+        replace_block("results" if arguments.scale == 1 else "results at ten times", text, page)
+        replace_block("methods", methods(), page)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (sandbox.TrialError, subprocess.CalledProcessError) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit("interrupted")

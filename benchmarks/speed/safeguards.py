@@ -1,0 +1,59 @@
+"""Checks that the cluster being measured is durable, authenticated and enforced."""
+
+import socket
+import subprocess
+from contextlib import closing
+
+from sandbox import TrialError
+
+import cosched
+from cosched.config.reader import read_settings
+from cosched.config.settings import DaemonSettings
+from cosched.home import Home
+from cosched_daemon.database.sqlite import Sqlite
+
+_SYNCHRONOUS_FULL = 2
+# A job gets a devices group too when there is a GPU to deny it.
+_CONTROLLERS = ("cpu", "cpuset", "freezer", "memory")
+# ZMTP 3: a signature and a version, after which each side names its security mechanism.
+_GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x01"
+_MECHANISM = slice(12, 32)
+
+
+def verify(home: Home) -> None:
+    settings = read_settings(home.config("daemon"), DaemonSettings)
+    _verify_durability(settings)
+    _verify_curve(settings)
+    _verify_cgroups(home)
+
+
+def _verify_durability(settings: DaemonSettings) -> None:
+    command = ["stat", "--file-system", "--format=%T", str(settings.state_dir)]
+    if subprocess.check_output(command, text=True).strip() in ("tmpfs", "ramfs"):
+        raise TrialError("the state is in memory, where an fsync is free: choose another --folder")
+    with closing(Sqlite(settings.state_dir / "state.db")) as state:
+        in_wal_mode = state.execute("PRAGMA journal_mode") == [("wal",)]
+        # This one belongs to a connection, so it is read from one set up as the daemon's is.
+        state.prepare()
+        if not in_wal_mode or state.execute("PRAGMA synchronous") != [(_SYNCHRONOUS_FULL,)]:
+            raise TrialError("the state is not in WAL mode with synchronous=FULL")
+
+
+def _verify_curve(settings: DaemonSettings) -> None:
+    with socket.create_connection(("127.0.0.1", settings.listen.port), timeout=10) as stream:
+        stream.sendall(_GREETING)
+        with stream.makefile("rb") as reply:
+            if reply.read(_MECHANISM.stop)[_MECHANISM].rstrip(b"\0") != b"CURVE":
+                raise TrialError("the daemon does not demand CURVE")
+
+
+def _verify_cgroups(home: Home) -> None:
+    """By what a job finds for itself. A group of v2 has no controller's name."""
+    client, found = cosched.Client(home.path), home.path / "cgroups"
+    client.wait(client.submit(shell='grep -F "$COSCHED_PARTITION" /proc/self/cgroup', output=found))
+    lines = found.read_text().splitlines()
+    names = {name for line in lines for name in line.split(":")[1].split(",")}
+    log = home.log(home.agents()[0]).read_text()
+    missing = [c for c in _CONTROLLERS if not {c, ""} & names or f"no {c} cgroup" in log]
+    if missing:
+        raise TrialError(f"jobs get no cgroup for {', '.join(missing)}; `cosched check` says why")
