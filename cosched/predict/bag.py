@@ -49,13 +49,13 @@ def read_bag(path: Path) -> dict[str, float]:
     table = find_table(source, ["runtime_s"])
     if table is None:
         raise source.error("no line names the column runtime_s; name is optional")
-    named = "name" in table.header
+    named = [column for column in ("name", "task", "job", "id") if column in table.header][:1]
     lines: dict[str, int] = {}
     bag = {
-        row.key("name", lines) if named else str(number): row.number(
+        row.key(named[0], lines) if named else str(number): row.number(
             "runtime_s", 1 / _MS, MAX_DURATION_S
         )
-        for number, row in enumerate(table.rows(["runtime_s"], ["name"]), 1)
+        for number, row in enumerate(table.rows(["runtime_s"], named), 1)
     }
     if not bag:
         raise source.error("it has a header, but no tasks")
