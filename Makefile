@@ -2,7 +2,7 @@
 BIN := .venv/bin
 
 .PHONY: demo test test-gpu test-vm test-clients lint bench-stranding bench-founding bench-guard clean
-.PHONY: test-faults test-soak fuzz bench-failover bench bench-workflow bench-energy bench-projection
+.PHONY: bench test-faults test-soak fuzz bench-failover bench bench-workflow bench-energy bench-projection
 
 demo: .venv/.demo
 	$(BIN)/cosched demo
@@ -47,6 +47,10 @@ bench: .venv/.bench
 
 bench-workflow bench-energy bench-projection: bench-%: .venv/.bench
 	$(BIN)/python benchmarks/$*/run.py $(ARGS)
+
+# This one needs root, for its namespaces, and Slurm.
+bench: .venv/.bench
+	$(BIN)/python benchmarks/speed/run.py $(ARGS)
 
 bench-stranding: .venv/.bench
 	$(BIN)/python benchmarks/stranding/run.py $(ARGS)
