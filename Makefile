@@ -2,7 +2,7 @@
 BIN := .venv/bin
 
 .PHONY: demo test test-gpu test-vm test-clients lint bench-stranding bench-founding bench-guard clean
-.PHONY: bench test-faults test-soak fuzz bench-failover bench bench-workflow bench-energy bench-projection
+.PHONY: test-faults test-soak fuzz bench-failover bench bench-workflow bench-energy bench-projection
 
 demo: .venv/.demo
 	$(BIN)/cosched demo
@@ -10,7 +10,7 @@ demo: .venv/.demo
 test: .venv/.test .venv-openmpi/.openmpi
 	$(BIN)/pytest --numprocesses 4 --dist loadfile $(ARGS)
 
-test-gpu: .venv/.test
+test-gpu: .venv/.test .venv/.workflow-cuda
 	COSCHED_REQUIRE_GPU=1 $(BIN)/pytest -m gpu $(ARGS)
 
 # This one needs root, QEMU and mmdebstrap.
@@ -40,10 +40,6 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-
-# This one needs root, and Slurm.
-bench: .venv/.bench
-	$(BIN)/python benchmarks/speed/run.py $(ARGS)
 
 bench-workflow bench-energy bench-projection: bench-%: .venv/.bench
 	$(BIN)/python benchmarks/$*/run.py $(ARGS)
