@@ -39,15 +39,15 @@ def alter(
     _check_alterable(job, target, given, caller)
     spec = _altered(job, given)
     if given.keys() <= _HARMLESS:
-        job.respecify(spec)
+        _respecify(cluster, job, spec)
     else:
         spec = _vetted(cluster, job, spec, alteration, caller)
         relinks = alteration.dependencies is not None or bool(alteration.singleton)
         if relinks:
             spec = singleton.linked(cluster, spec, job.record.owner.uid, job.number)
             parents = _checked_parents(cluster, job, spec, parents)
-        cluster.queue.withdraw([job])
-        job.respecify(spec)
+        cluster.queue.withdraw(job)
+        _respecify(cluster, job, spec)
         if alteration.request:
             submit.observe(cluster, job)
         if relinks:
@@ -56,6 +56,12 @@ def alter(
         cluster.defer(job, now)
     cluster.save_job(job)
     cluster.queue.offer(job)
+
+
+def _respecify(cluster: Cluster, job: Job, spec: JobSpec) -> None:
+    cluster.namesakes.remove(job)
+    job.respecify(spec)
+    cluster.namesakes.add(job)
 
 
 def _check_alterable(job: Job, target: JobId, given: Mapping[str, Any], caller: Caller) -> None:
@@ -132,5 +138,5 @@ def _checked_parents(
 def _detach(cluster: Cluster, job: Job) -> None:
     for number in job.unmet:
         cluster.dependents.get(number, set()).discard(job.number)
+        job.set_gate(number, None)
     job.unmet.clear()
-    job.gated.clear()

@@ -11,13 +11,21 @@ from itertools import chain, groupby
 from operator import itemgetter
 
 from cosched.core.cluster import Cluster
+from cosched.core.foresight import Foresight
+from cosched.core.job import Job
 from cosched.core.node import Tenant
 from cosched.core.placement import Part, by_size, in_order, place, without
-from cosched.core.queue import Head, Shape
+from cosched.core.queue import Head
 from cosched.core.room import Room
+from cosched.core.shape import Shape, Window
+from cosched.core.sieve import Sieve
 from cosched.core.views import View, Views
 
 _FOREVER_S = 1e12
+# A plan that took this much work is then only checked on its own nodes, for this long.
+_COSTLY_WORK, _KEPT_S = 2000, 60
+
+Departures = Iterable[tuple[float, Iterable[Tenant]]]
 
 
 @dataclass(slots=True)
@@ -30,19 +38,31 @@ class Reservation:
     in_the_way: list[Tenant]
     # It can start only by taking cores that are kept for GPUs.
     takes_reserve: bool = False
+    _sieve: Sieve | None = None
 
-    def allows(self, walltime_s: int | None, now: float) -> bool:
+    def window(self, now: float) -> Window:
+        left_s = min(self.at - now, _FOREVER_S)
+        return Window(left_s, left_s)
+
+    def allows(self, job: Job, now: float) -> bool:
         """Whether a job that starts now is gone in time."""
-        return walltime_s is not None and now + walltime_s <= self.at
+        return self.window(now).holds(job.length)
+
+    def sieve(self, cluster: Cluster) -> Sieve:
+        if self._sieve is None:
+            self._sieve = cluster.free.sieve_of(self.spare.values())
+        return self._sieve
 
     def outlasted_by(self, tenant: Tenant) -> None:
         if spare := self.spare.get(tenant.share.node):
             tenant.count_in(spare, 1)
+            self._sieve = None
 
 
-def longest_window_s(outlasted: Sequence[Reservation], now: float) -> int:
-    """The longest walltime that ends before one of these."""
-    return math.floor(max((min(r.at - now, _FOREVER_S) for r in outlasted), default=0))
+def widest_window(outlasted: Sequence[Reservation], now: float) -> Window:
+    """The jobs that end before one of these."""
+    windows = [Window(0, 0), *(reservation.window(now) for reservation in outlasted)]
+    return Window(*map(max, zip(*windows, strict=True)))
 
 
 def narrow(room: Room, reservations: Sequence[Reservation]) -> Room:
@@ -74,13 +94,21 @@ def reserve(
     The tenants in `leaving` count as gone now.
     """
 
+    if not cluster.fleet_up.might_hold(shape.request):
+        return None
+
     def planned(honour_reserve: bool) -> Reservation | None:
         view = future_view(views, shape, honour_reserve)
-        departures = by_walltime(cluster)
-        if leaving:
-            later = ((at, [t for t in batch if t not in leaving]) for at, batch in departures)
-            departures = chain([(now, leaving)], later)
-        if found := plan(cluster, view, shape, departures, now):
+        if head and head.shape is shape and not leaving:
+            found = _plan_for_head(cluster, view, head, now)
+        else:
+            departures = by_walltime(cluster)
+            if leaving:
+                gone = set(leaving)
+                later = ((at, [t for t in batch if t not in gone]) for at, batch in departures)
+                departures = chain([(now, leaving)], later)
+            found = plan(cluster, view, shape, departures, now)
+        if found:
             found.takes_reserve = not honour_reserve
         return found
 
@@ -101,50 +129,45 @@ def future_view(views: Views, shape: Shape, honour_reserve: bool) -> View:
 
 
 def plan(
-    cluster: Cluster,
-    view: View,
-    shape: Shape,
-    departures: Iterable[tuple[float, Iterable[Tenant]]],
-    now: float,
+    cluster: Cluster, view: View, shape: Shape, departures: Departures, now: float
 ) -> Reservation | None:
     """Lets tenants leave, a batch at a time, until the job fits."""
-    free = cluster.free
-    first = shape.request.groups[0]
-    present = free.with_gpus if first.gpus and len(shape.request.groups) == 1 else free.with_cores
-    seen = {name: view(room) for name, room in present.items()}
-    if shape.gpu_milli and present is not free.with_gpus:
-        seen |= {name: view(room) for name, room in free.with_gpus.items()}
-    capacity = {name: room.capacity(first) for name, room in seen.items()}
-    total = sum(capacity.values())
-    future: dict[str, Room] = {}
-    gone: list[Tenant] = []
-    at = now
-    batches = iter(departures)
-    while True:
-        if total >= first.count and (parts := _place_late(cluster, shape, seen)):
-            spare = {part.node: seen[part.node] for part in parts}
-            for part in parts:
-                room = spare[part.node]
-                spare[part.node] = (
-                    room.offering(0, 0)
-                    if shape.alone
-                    else without(room, part, free.rooms[part.node])
-                )
-            return Reservation(max(now, at), spare, [t for t in gone if t.share.node in spare])
-        if (batch := next(batches, None)) is None:
-            return None
-        at, tenants = batch
-        for tenant in tenants:
-            name = tenant.share.node
-            if name in free.rooms:
-                room = future.get(name) or future.setdefault(name, free.rooms[name].copy())
-                tenant.count_in(room, -1)
-                cluster.nodes[name].keep_to_hardware(room)
-                gone.append(tenant)
-                seen[name] = view(room)
-                total -= capacity.get(name, 0)
-                capacity[name] = seen[name].capacity(first)
-                total += capacity[name]
+    future = Foresight(cluster, view, shape)
+    for at, tenants in chain([(now, ())], departures):
+        if future.might_fit_without(tenants) and (found := _reserved(cluster, shape, future)):
+            found.at = max(now, at)
+            break
+    else:
+        found = None
+    cluster.work += future.work
+    return found
+
+
+def _plan_for_head(cluster: Cluster, view: View, head: Head, now: float) -> Reservation | None:
+    """A wide job on a large cluster waits for thousands of others, too many for every pass."""
+    if now < head.nodes_until:
+        nodes = (cluster.nodes[name] for name in head.nodes if name in cluster.nodes)
+        tenants = (tenant for node in nodes for tenant in node.tenants.values())
+        departures = _in_batches(sorted(map(cluster.ending_of, tenants)))
+        found = plan(cluster, view, head.shape, departures, now)
+        if found and found.at <= max(now, head.promised_at):
+            return found
+    before = cluster.work
+    found = plan(cluster, view, head.shape, by_walltime(cluster), now)
+    if found and cluster.work - before >= _COSTLY_WORK:
+        head.nodes, head.nodes_until = tuple(found.spare), now + _KEPT_S
+    return found
+
+
+def _reserved(cluster: Cluster, shape: Shape, future: Foresight) -> Reservation | None:
+    seen = future.rooms()
+    if not (parts := _place_late(cluster, shape, seen)):
+        return None
+    spare = {part.node: seen[part.node] for part in parts}
+    for part in parts:
+        room, now = spare[part.node], cluster.free.rooms[part.node]
+        spare[part.node] = room.offering(0, 0) if shape.alone else without(room, part, now)
+    return Reservation(math.inf, spare, [t for t in future.gone if t.share.node in spare])
 
 
 def _place_late(cluster: Cluster, shape: Shape, seen: dict[str, Room]) -> list[Part] | None:
@@ -160,9 +183,13 @@ def _place_late(cluster: Cluster, shape: Shape, seen: dict[str, Room]) -> list[P
     return place(shape.request, in_order(sorted(seen.values(), key=free_now)))
 
 
-def by_walltime(cluster: Cluster) -> Iterable[tuple[float, Iterable[Tenant]]]:
+def by_walltime(cluster: Cluster) -> Departures:
+    return _in_batches(cluster.endings)
+
+
+def _in_batches(endings: list[tuple[float, int, Tenant]]) -> Departures:
     """Jobs with no walltime leave one by one, the oldest first."""
-    for ends_at, entries in groupby(cluster.endings, itemgetter(0)):
+    for ends_at, entries in groupby(endings, itemgetter(0)):
         if ends_at == math.inf:
             yield from ((ends_at, (entry[2],)) for entry in entries)
         else:

@@ -12,10 +12,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from cosched.core.attempt import AttemptId
+from cosched.core.census import Census
 from cosched.core.effects import Effects
 from cosched.core.fairshare import FairShare, Usage
+from cosched.core.fleet import Fleet
 from cosched.core.fragmentation import Mix
 from cosched.core.job import Job, Kind, Task
+from cosched.core.namesakes import Namesakes
 from cosched.core.node import Clash, Node, Tenant
 from cosched.core.objective import Forecast, Offer
 from cosched.core.policy import Policy
@@ -38,7 +41,9 @@ class Cluster:
         # Only the jobs that have not ended.
         self.jobs: dict[int, Job] = {}
         self.nodes: dict[str, Node] = {}
-        self.queue = Queue(policy)
+        self.namesakes = Namesakes(self.jobs)
+        self.census = Census()
+        self.queue = Queue(policy, self.census)
         self.fair_share = FairShare(policy, usage)
         self.reserve = Reserve(policy)
         self.stranding = Stranding()
@@ -46,6 +51,9 @@ class Cluster:
         # What is free now on the nodes that take jobs, and every node as if it were empty.
         self.free = Pool(self.mix)
         self.installed = Pool(self.mix)
+        # The installed nodes by their hardware, and those of them that take jobs.
+        self.fleet = Fleet()
+        self.fleet_up = Fleet()
         # Whether a request fits `installed`, with and without a GPU's reserve on each node.
         self.feasible: set[Request] = set()
         self.needs_reserve: dict[Request, bool] = {}
@@ -72,12 +80,19 @@ class Cluster:
         # The jobs that wait on each job, and the jobs whose dependents need another look.
         self.dependents: dict[int, set[int]] = {}
         self.progressed: dict[int, Job] = {}
+        # Those of the dependents that follow single tasks, and the parents with a failed task.
+        self.followers: dict[int, set[int]] = {}
+        self.failing: set[int] = set()
+        # Each parent with the dependents that have yet to get that look.
+        self.reviews: dict[int, tuple[Job, dict[int, None]]] = {}
         # For a multi-node attempt, the nodes that must be ready before its script starts.
         self.unready: dict[AttemptId, set[str]] = {}
         # For a job that names no memory.
         self.memory_per_core_mib = 0
+        # Only grows. A unit is about a microsecond of Python, but is counted, not timed.
+        self.work = 0
         self.effects = Effects()
-        self._ending_keys: dict[Tenant, tuple[float, int]] = {}
+        self._ending_keys: dict[Tenant, tuple[float, int, Tenant]] = {}
         self._arrivals = 0
         self._surveyed = False
 
@@ -109,12 +124,16 @@ class Cluster:
         if job.early:
             heapq.heappush(self.deferred, (begin_at, job.number))
 
-    def release_deferred(self, now: float) -> None:
+    def release_deferred(self, now: float, most: int) -> bool:
+        """True if more than that many were due."""
         while self.deferred and self.deferred[0][0] <= now:
+            if (most := most - 1) < 0:
+                return True
             job = self.jobs.get(heapq.heappop(self.deferred)[1])
             if job and (job.spec.begin_at or now) <= now:
                 job.early = False
                 self.queue.offer(job)
+        return False
 
     def admit(self, tenant: Tenant, now: float) -> None:
         task, job, node = tenant.task, tenant.job, self.nodes[tenant.share.node]
@@ -167,6 +186,11 @@ class Cluster:
         """Call when a node's state, hardware or GPU faults change."""
         node.recount()
         self._publish(node)
+        if node.state == "up":
+            self.fleet_up.put(node.record.name, node.record.hardware)
+            self.queue.hopeless.clear()
+        else:
+            self.fleet_up.remove(node.record.name)
         self.queue.wake()
         for head in filter(None, self.queue.heads):
             head.planned_at = -math.inf
@@ -176,12 +200,16 @@ class Cluster:
         name = node.record.name
         self.nodes[name] = node
         self.installed.put(Room.empty(name, node.record.hardware))
+        self.fleet.put(name, node.record.hardware)
+        self.free.enrol(name)
         self._surveyed = False
 
     def uninstall(self, name: str) -> None:
         self.touched.pop(self.nodes.pop(name), None)
         self.installed.remove(name)
         self.free.remove(name)
+        self.fleet.remove(name)
+        self.fleet_up.remove(name)
         self.effects.nodes[name] = None
         self._surveyed = False
 
@@ -193,12 +221,15 @@ class Cluster:
         self.feasible.clear()
         self.needs_reserve.clear()
         self.gpu_offers.clear()
-        machines = [node.record.hardware for node in self.nodes.values()]
-        models = Counter(gpu.model for each in machines for gpu in each.gpus)
+        machines = [room.hardware for room in self.fleet.samples()]
+        models: Counter[str] = Counter()
+        for room, nodes in self.fleet.counted():
+            for gpu in room.hardware.gpus:
+                models[gpu.model] += nodes
         self.fair_share.totals = (
             max(1, self.installed.cores),
             max(1, models.total() * WHOLE_GPU),
-            max(1, sum(each.memory_mib for each in machines)),
+            max(1, sum(room.memory_mib * nodes for room, nodes in self.fleet.counted())),
         )
         # A frozen job keeps its memory, so beside GPUs the CPU jobs' default leaves half free.
         shares = [each.memory_mib // (len(each.cores) << bool(each.gpus)) for each in machines]
@@ -206,10 +237,13 @@ class Cluster:
         self.memory_per_core_mib = self.policy.memory_per_core_mib or fitting_mib
         self.reserve.survey(models, self.memory_per_core_mib)
 
+    def ending_of(self, tenant: Tenant) -> tuple[float, int, Tenant]:
+        return self._ending_keys[tenant]
+
     def _index_ending(self, tenant: Tenant) -> None:
         self._arrivals += 1
-        key = self._ending_keys[tenant] = tenant.ends_at, self._arrivals
-        bisect.insort(self.endings, (*key, tenant))
+        key = self._ending_keys[tenant] = tenant.ends_at, self._arrivals, tenant
+        bisect.insort(self.endings, key)
 
     def _unindex_ending(self, tenant: Tenant) -> None:
         del self.endings[bisect.bisect_left(self.endings, self._ending_keys.pop(tenant))]
@@ -221,7 +255,8 @@ class Cluster:
         self._publish(node)
         cores, gpu_milli = sign * len(share.cores), sign * sum(share.gpu_milli.values())
         self.cores_in_queue[record.owner.name, record.spec.queue] += cores
-        self.gpus_in_queue[record.owner.name, record.spec.queue] += gpu_milli
+        if gpu_milli:
+            self.gpus_in_queue[record.owner.name, record.spec.queue] += gpu_milli
         held = (
             sign * len(tenant.held_cores),
             0 if share.filling else gpu_milli,
@@ -232,6 +267,7 @@ class Cluster:
 
     def _publish(self, node: Node) -> None:
         self.touched[node] = None
+        node.agreed = None
         if node.state == "up":
             self.free.put(node.room)
         else:

@@ -8,6 +8,7 @@ from cosched.core.effects import Signal
 from cosched.core.errors import CoschedError, DeniedError
 from cosched.core.job import Caller, Holder, Job, State
 from cosched.core.spec import JobId, SignalTarget
+from cosched.core.task_sets import bitset
 
 # "drop" cancels only the tasks that wait.
 Verb = Literal["cancel", "drop", "hold", "release", "requeue"]
@@ -91,7 +92,7 @@ def _hold(cluster: Cluster, job: Job, target: JobId, holder: Holder) -> None:
             cluster.save_job(job)
     elif (task := job.task(target)).held_by != "administrator":
         task.held_by = holder
-        job.held |= task.bit
+        job.set_held(job.held | task.bit)
         cluster.save_task(task)
 
 
@@ -107,6 +108,6 @@ def _release(cluster: Cluster, job: Job, target: JobId, caller: Caller) -> None:
     cluster.save_job(job)
     for task in tasks:
         task.held_by = None
-        job.held &= ~task.bit
         cluster.save_task(task)
+    job.set_held(job.held & ~bitset([task.id.task or 0 for task in tasks]))
     cluster.queue.offer(job)

@@ -1,10 +1,12 @@
 """The work that waits only for room, for whoever can add nodes."""
 
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from cosched.core.cluster import Cluster
-from cosched.core.limits import over_limit
+from cosched.core.limits import shapes_allowed
 from cosched.core.request import Request
+from cosched.core.shape import Entry, Shape
 
 
 class Demand(NamedTuple):
@@ -21,28 +23,28 @@ class Demand(NamedTuple):
 
 
 def unmet_demand(cluster: Cluster) -> list[Demand]:
-    """Leaves out what is held, deferred, waiting for another job, or at a queue's limit."""
-    found = []
-    for shape in (*cluster.queue.shapes[True], *cluster.queue.shapes[False]):
-        tasks = at_once = timed = 0
-        total_s = 0.0
-        deadlines = []
-        for lane, heaps in shape.lanes.items():
-            if over_limit(cluster, lane, shape):
-                continue
-            for job in (entry[-1] for heap in heaps.values() for entry in heap):
-                if job.next_to_start() is None:
-                    continue
-                spec, ready = job.spec, (job.waiting & ~job.held).bit_count()
-                throttle = spec.array and spec.array.throttle
-                tasks += ready
-                at_once += min(ready, throttle - job.running) if throttle else ready
-                if spec.walltime_s:
-                    timed, total_s = timed + ready, total_s + ready * spec.walltime_s
-                if spec.deadline is not None:
-                    deadlines.append(spec.deadline)
-        if tasks:
-            runtime_s = total_s / timed if timed else None
-            deadline = min(deadlines, default=None)
-            found.append(Demand(shape.request, tasks, at_once, runtime_s, deadline))
-    return found
+    """Leaves out what is held, deferred, waiting for another job, or at a queue's limit.
+
+    Of the waiting jobs, it looks only at those that are at a limit.
+    """
+    queue = cluster.queue
+    limited: dict[Shape, list[Entry]] = defaultdict(list)
+    for line in (*queue.lines[True].values(), *queue.lines[False].values()):
+        if (allowed := shapes_allowed(cluster, line)) is not None:
+            for shape in line.by_shape.keys() - allowed:
+                limited[shape] += line.by_shape[shape]
+    found = (_less(shape, limited[shape]) for shape in (*queue.shapes[True], *queue.shapes[False]))
+    return [demand for demand in found if demand.tasks]
+
+
+def _less(shape: Shape, limited: list[Entry]) -> Demand:
+    tasks, at_once, timed, timed_s = shape.tasks, shape.at_once, shape.timed_tasks, shape.timed_s
+    for entry in limited:
+        tasks, at_once = tasks - entry.tasks, at_once - entry.at_once
+        if entry.runtime_s:
+            timed, timed_s = timed - entry.tasks, timed_s - entry.tasks * entry.runtime_s
+    deadlines = shape.deadlines
+    if deadlines and limited:
+        deadlines = deadlines - Counter(e.deadline for e in limited if e.deadline is not None)
+    runtime_s = timed_s / timed if timed else None
+    return Demand(shape.request, tasks, at_once, runtime_s, min(deadlines, default=None))

@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from cosched.core import lifecycle, singleton
 from cosched.core.cluster import Cluster
 from cosched.core.errors import BadInputError
-from cosched.core.job import Job
+from cosched.core.job import Job, State
 from cosched.core.spec import Dependency, JobSpec
+from cosched.core.task_sets import bitset
 
 
 def check(spec: JobSpec, parents: Mapping[int, Job]) -> None:
@@ -33,30 +34,64 @@ def attach(cluster: Cluster, job: Job, parents: Mapping[int, Job], now: float) -
         job.unmet.setdefault(dependency.on.job, []).append(dependency)
     for number in list(job.unmet):
         _review(cluster, job, parents[number], now)
-        if number in job.unmet:
+        if unmet := job.unmet.get(number):
             cluster.dependents.setdefault(number, set()).add(job.number)
+            if any(d.on.task is not None or d.kind in ("after", "aftercorr") for d in unmet):
+                cluster.followers.setdefault(number, set()).add(job.number)
 
 
-def propagate(cluster: Cluster, now: float) -> None:
-    """Release or cancel the dependents of every job that has moved on, and theirs in turn."""
-    while cluster.progressed:
-        _, parent = cluster.progressed.popitem()
-        still_waiting = set()
-        for number in sorted(cluster.dependents.pop(parent.number, ())):
-            if job := cluster.jobs.get(number):
-                _review(cluster, job, parent, now)
-                singleton.wait_on(cluster, job, parent)
-                cluster.queue.offer(job)
-                if parent.number in job.unmet:
-                    still_waiting.add(number)
-        if still_waiting:
-            cluster.dependents[parent.number] = still_waiting
+def propagate(cluster: Cluster, now: float, most: int) -> int:
+    """Release or cancel the dependents of every job that has moved on, and theirs in turn.
+
+    Returns how many of `most` it could still have looked at. The rest wait in `cluster.reviews`.
+    """
+    reviews = cluster.reviews
+    while True:
+        while cluster.progressed:
+            _, parent = cluster.progressed.popitem()
+            if parent.number in cluster.dependents:
+                _note_progress(cluster, parent)
+        if not (reviews and most):
+            return most
+        parent, numbers = reviews[next(reversed(reviews))]
+        if not numbers:
+            del reviews[parent.number]
+            if parent.ended:
+                cluster.dependents.pop(parent.number, None)
+                cluster.followers.pop(parent.number, None)
+                cluster.failing.discard(parent.number)
+        elif (job := cluster.jobs.get(numbers.popitem()[0])) and parent.number in job.unmet:
+            most -= 1
+            _review(cluster, job, parent, now)
+            singleton.wait_on(cluster, job, parent)
+            cluster.queue.offer(job)
+            if parent.number not in job.unmet:
+                cluster.dependents[parent.number].discard(job.number)
+                cluster.followers.get(parent.number, set()).discard(job.number)
+
+
+def _note_progress(cluster: Cluster, parent: Job) -> None:
+    """Most dependents care only for a job's end and its first failure, not for each task."""
+    number = parent.number
+    first_failure = number not in cluster.failing and _has_failures(parent)
+    if first_failure:
+        cluster.failing.add(number)
+    concerned = cluster.dependents if parent.ended or first_failure else cluster.followers
+    if parent.ended or concerned.get(number):
+        # The last is taken first, and those that are due already keep their place.
+        due = cluster.reviews[number][1] if number in cluster.reviews else {}
+        others = sorted(concerned[number] - due.keys(), reverse=True)
+        cluster.reviews[number] = parent, dict.fromkeys(others) | due
+
+
+def _has_failures(job: Job) -> bool:
+    return any(state is not State.COMPLETED for state in job.record.tally)
 
 
 def _review(cluster: Cluster, job: Job, parent: Job, now: float) -> None:
-    job.gated.pop(parent.number, None)
+    job.set_gate(parent.number, None)
     unmet = []
-    for dependency in job.unmet.pop(parent.number):
+    for dependency in job.unmet[parent.number]:
         if _pairs_tasks(job.spec, dependency, parent):
             lifecycle.drop(cluster, job, parent.failed, _never(dependency), now)
             met: bool | None = None if job.waiting & ~parent.succeeded else True
@@ -64,10 +99,12 @@ def _review(cluster: Cluster, job: Job, parent: Job, now: float) -> None:
             lifecycle.drop(cluster, job, job.indices, _never(dependency), now)
         if met is None:
             unmet.append(dependency)
-    if unmet:
-        job.unmet[parent.number] = unmet
-        if all(_pairs_tasks(job.spec, dependency, parent) for dependency in unmet):
-            job.gated[parent.number] = job.indices & ~parent.succeeded
+    if not unmet:
+        del job.unmet[parent.number]
+        return
+    job.unmet[parent.number] = unmet
+    if all(_pairs_tasks(job.spec, dependency, parent) for dependency in unmet):
+        job.set_gate(parent.number, job.indices & ~parent.succeeded)
 
 
 def _pairs_tasks(spec: JobSpec, dependency: Dependency, parent: Job) -> bool:
@@ -81,14 +118,17 @@ def _met(dependency: Dependency, parent: Job) -> bool | None:
     if dependency.on.task is not None and dependency.on in parent.live:
         return (dependency.kind == "after" and parent.live[dependency.on].attempts > 0) or None
     mask = parent.mask(dependency.on)
-    failed = bool(parent.failed & mask)
-    ended = not mask & ~(parent.succeeded | parent.failed)
+    if dependency.on.task is None:
+        failed, ended = bool(parent.failed), parent.ended
+    else:
+        failed = bool(parent.failed & mask)
+        ended = failed or bool(parent.succeeded & mask)
     match dependency.kind:
         case "after":
-            unstarted = parent.waiting & mask
-            requeued = (task.bit for task in parent.live.values() if task.attempts)
-            few = unstarted.bit_count() <= len(parent.live)
-            return (few and not unstarted & ~sum(requeued)) or None
+            if dependency.on.task is None and parent.waiting_count > len(parent.live):
+                return None
+            requeued = bitset([task.id.task or 0 for task in parent.live.values() if task.attempts])
+            return not parent.waiting & mask & ~requeued or None
         case "afterany":
             return ended or None
         case "afternotok":

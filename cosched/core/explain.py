@@ -1,5 +1,6 @@
 """Why a job waits or is frozen: a few words for a list, or a few sentences for `cosched why`."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,15 +15,19 @@ from cosched.core.cluster import Cluster
 from cosched.core.job import Job, JobRecord, State, Task
 from cosched.core.limits import over_limit
 from cosched.core.placement import in_order, place
-from cosched.core.queue import Head, Lane, Shape
+from cosched.core.queue import Head
 from cosched.core.request import Group, Request
-from cosched.core.shortage import never_fits, short_now
+from cosched.core.shape import Lane, Shape
+from cosched.core.shortage import describe, never_fits, short_now
 from cosched.core.spec import JobId
 from cosched.core.submit import is_feasible
+from cosched.core.turns import jobs_ahead, rank_of
 from cosched.core.units import format_duration, plural
 from cosched.core.views import Views
 
 _NAMED = 5
+# A listing may hold thousands of shapes. Past this much work, the rest get a rougher answer.
+_THOROUGH_WORK = 20_000
 
 
 class Explainer:
@@ -33,23 +38,21 @@ class Explainer:
         self._now = now
         self._views = Views(cluster)
         self._room_beside: dict[tuple[Shape, tuple[int, ...]], bool] = {}
-        self._by_shape: dict[object, tuple[str, str] | None] = {}
+        self._by_shape: dict[Shape, tuple[str, str] | None] = {}
+        self._work_left = _THOROUGH_WORK
 
     def waiting(self, job: Job, target: JobId) -> tuple[str, str]:
         """A few words and a sentence, for the waiting tasks that `target` stands for."""
-        mask = job.waiting & job.mask(target)
         if is_held(job, target):
-            holders = (task.held_by for task in job.live_tasks(mask))
-            by_owner = (job.record.held_by or next(holders)) == "owner"
+            tasks = [job.live[target]] if target in job.live else job.live.values()
+            holder = job.record.held_by or next(task.held_by for task in tasks if task.held_by)
+            by_owner = holder == "owner"
             held = f"held by {'its owner' if by_owner else 'an administrator'}"
             return held, f"it is {held}; `cosched release {target}` lets it start"
         if job.early:
             wait = format_duration((job.spec.begin_at or 0) - self._now)
             return "start time", f"it was asked not to begin for another {wait}"
-        gated = 0
-        for tasks in job.gated.values():
-            gated |= tasks
-        if job.unmet.keys() - job.gated.keys() or not mask & ~gated:
+        if job.unmet and _waits_for_others(job, target):
             unmet = [dependency for on_one in job.unmet.values() for dependency in on_one]
             named = _some([f"{dependency.kind}:{dependency.on}" for dependency in unmet])
             return f"waiting for job {unmet[0].on}", f"it waits for its dependencies: {named}"
@@ -62,9 +65,13 @@ class Explainer:
                 "queue limit",
                 f"queue {job.spec.queue} lets one user hold {limit_passed} at a time",
             )
-        if shape.key not in self._by_shape:
-            self._by_shape[shape.key] = self._for_resources(shape)
-        return self._by_shape[shape.key] or self._behind_reservation(job, shape)
+        before = self._cluster.work
+        if shape not in self._by_shape:
+            thorough = self._work_left > 0
+            self._by_shape[shape] = (self._for_resources if thorough else self._roughly)(shape)
+        answer = self._by_shape[shape] or self._behind_reservation(job, shape)
+        self._work_left -= self._cluster.work - before
+        return answer
 
     def running(self, task: Task) -> str:
         """Empty if there is nothing to remark."""
@@ -100,20 +107,18 @@ class Explainer:
         shape = cluster.queue.shape_of(job)
         if job.next_to_start() is None or over_limit(cluster, Lane.of(job), shape):
             return
-        able = (
+        out = (
             cluster.nodes[name]
             for name, room in cluster.installed.rooms.items()
-            if any(room.capacity(group) for group in job.spec.request.groups)
+            if name not in cluster.free.rooms and any(map(room.capacity, job.spec.request.groups))
         )
-        for node in islice((node for node in able if node.state != "up"), _NAMED):
+        for node in islice(out, _NAMED):
             reason = f" ({node.record.drain_reason})" if node.record.drain_reason else ""
             yield f"Node {node.record.name} is {node.state}{reason}."
         yield from explain_filling.about_withheld(cluster, job)
         if job.may_fill:
             outlasted = [
-                plan
-                for _, plan in self._plans_ahead(job, shape)
-                if not plan.allows(job.spec.walltime_s, self._now)
+                plan for _, plan in self._plans_ahead(job, shape) if not plan.allows(job, self._now)
             ]
             yield from explain_filling.about_waiting(cluster, self._views, job, outlasted)
         if plan := self._plan_behind_heads(job, shape):
@@ -136,6 +141,7 @@ class Explainer:
             )
             return "kept for GPUs", f"what is free is kept for GPU jobs{advice}"
         rooms = list(cluster.free.rooms.values())
+        cluster.work += 10 * len(rooms)
         if shape.shuns:
             for name, (owner, clash) in clashes.gpu_jobs_slowed_by(cluster, shape.shuns).items():
                 if name in cluster.free.rooms and place(
@@ -166,10 +172,29 @@ class Explainer:
         resource, sentence = short_now([view(room) for room in rooms], request)
         return f"waiting for {resource}", sentence
 
+    def _roughly(self, shape: Shape) -> tuple[str, str] | None:
+        """From the indexes alone. None if there may be room."""
+        cluster, request = self._cluster, shape.request
+        if not cluster.fleet_up.might_hold(request):
+            return "nodes out of service", "it does not fit the nodes that are up"
+        if self._views.might_fit(shape, reserve=False):
+            if self._views.might_fit(shape, reserve=True):
+                return None
+            return "kept for GPUs", "what is free is kept for GPU jobs"
+        if shape.alone:
+            return "waiting for an empty node", "it asks for nodes to itself"
+        groups, able = request.groups, cluster.free.able
+        resource = "memory"
+        if not all(able(replace(group, cores=1, memory_mib=1)) for group in groups if group.gpus):
+            resource = "GPUs"
+        elif not all(able(replace(group, memory_mib=1)) for group in groups):
+            resource = "cores"
+        return f"waiting for {resource}", f"there is no room now for {describe(request)}"
+
     def _behind_reservation(self, job: Job, shape: Shape) -> tuple[str, str]:
         outlasted = []
         for head, plan in self._plans_ahead(job, shape):
-            outlasted += [] if plan.allows(job.spec.walltime_s, self._now) else [plan]
+            outlasted += [] if plan.allows(job, self._now) else [plan]
             if not self._has_room(shape, outlasted):
                 sentence = (
                     f"it fits, but would delay job {head.job.number}, which has a reservation"
@@ -180,10 +205,12 @@ class Explainer:
     def _has_room(self, shape: Shape, outlasted: list[Reservation]) -> bool:
         key = shape, tuple(map(id, outlasted))
         if key not in self._room_beside:
-            parts = starting.find_room(
-                self._cluster, self._views, shape, self._now, outlasted, outlasted
+            cluster, views = self._cluster, self._views
+            limits = [plan.sieve(cluster) for plan in outlasted]
+            self._room_beside[key] = views.might_fit(shape, limits, reserve=True) and (
+                self._work_left <= 0
+                or bool(starting.find_room(cluster, views, shape, self._now, outlasted, outlasted))
             )
-            self._room_beside[key] = parts is not None
         return self._room_beside[key]
 
     def _plans_ahead(self, job: Job, shape: Shape) -> Iterator[tuple[Head, Reservation]]:
@@ -195,7 +222,8 @@ class Explainer:
 
     @cached_property
     def _reservations(self) -> list[tuple[Head, Reservation]]:
-        heads = filter(None, reversed(self._cluster.queue.heads))
+        # Copies, since planning for a head leaves notes on it.
+        heads = map(copy.copy, filter(None, reversed(self._cluster.queue.heads)))
         plans = (
             (h, backfill.reserve(self._cluster, self._views, h.shape, self._now, h)) for h in heads
         )
@@ -210,7 +238,7 @@ class Explainer:
             return None
         view = backfill.future_view(self._views, shape, not own.takes_reserve)
         for head, first in self._plans_ahead(job, shape):
-            if own.at < math.inf and first.allows(job.spec.walltime_s, own.at):
+            if own.at < math.inf and first.allows(job, own.at):
                 continue
             around = backfill.narrowed_by(view, [first])
             beside = backfill.plan(cluster, around, shape, backfill.by_walltime(cluster), now)
@@ -236,14 +264,10 @@ class Explainer:
         return f"{place} Estimated start: in {wait}, by walltimes{caveat}."
 
     def _ahead(self, job: Job, head: Job) -> int:
-        def rank(other: Job) -> tuple[float, ...]:
-            user, account, _ = Lane.of(other)
-            use = self._cluster.fair_share.standing(user, account, self._now)
-            return other is not head, -other.spec.priority, *use, other.number
-
-        own = rank(job)
-        rivals = (j for j in self._cluster.jobs.values() if j.wants_gpus == job.wants_gpus)
-        return sum(rank(other) < own and other.next_to_start() is not None for other in rivals)
+        cluster, now = self._cluster, self._now
+        own, first = cluster.queue.entries[job.number], cluster.queue.entries[head.number]
+        out_of_turn = rank_of(cluster, first, now) > rank_of(cluster, own, now)
+        return jobs_ahead(cluster, own, now) + out_of_turn
 
     def _free_layout(self, job: Job, plan: Reservation) -> Iterator[str]:
         request = job.spec.request
@@ -263,7 +287,20 @@ class Explainer:
 
 def is_held(job: Job, target: JobId) -> bool:
     """Whether every waiting task that `target` stands for is held."""
-    return bool(job.record.held_by) or not job.waiting & job.mask(target) & ~job.held
+    if job.record.held_by or not job.held_count:
+        return bool(job.record.held_by)
+    if target.task is None:
+        return job.held_count == job.waiting_count
+    return target in job.live and job.live[target].held_by is not None
+
+
+def _waits_for_others(job: Job, target: JobId) -> bool:
+    if len(job.unmet) > len(job.gated):
+        return True
+    tasks = job.waiting & job.mask(target)
+    for gated in job.gated.values():
+        tasks &= ~gated
+    return not tasks
 
 
 def _as_free_ranks(group: Group) -> Group:

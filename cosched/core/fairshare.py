@@ -26,6 +26,8 @@ class Usage(Struct):
 class FairShare:
     def __init__(self, policy: Policy, stored: Iterable[Usage] = ()) -> None:
         self.totals: Amounts = (1, 1, 1)
+        # How often what someone holds has fallen. Nothing else moves anyone up at a given time.
+        self.falls = 0
         self._policy = policy
         self._usage = {usage.name: usage for usage in stored}
         self._shares: dict[str, float] = {}
@@ -39,6 +41,7 @@ class FairShare:
     def charge(self, user: str, account: str | None, change: Amounts, now: float) -> list[Usage]:
         """What a user holds has changed. Returns the records to store."""
         records = []
+        self.falls += min(change) < 0
         for name in self._names(user, account) if self._policy.half_life_s else ():
             usage = self._usage.get(name) or self._usage.setdefault(name, Usage(name, now))
             if now > usage.at:
@@ -64,11 +67,17 @@ class FairShare:
     def _share(self, name: str, now: float) -> float:
         if now != self._shares_at:
             self._shares, self._shares_at = {}, now
-        if name not in self._shares:
-            usage = self._usage.get(name) or Usage(name, now)
-            parts = zip(self._used(usage, now), usage.held, self.totals, strict=True)
-            self._shares[name] = max([(u + h * _LOOK_AHEAD_S) / total for u, h, total in parts])
-        return self._shares[name]
+        if (share := self._shares.get(name)) is None:
+            share = 0.0
+            if usage := self._usage.get(name):
+                (a, b, c), (x, y, z), totals = self._used(usage, now), usage.held, self.totals
+                share = max(
+                    (a + x * _LOOK_AHEAD_S) / totals[0],
+                    (b + y * _LOOK_AHEAD_S) / totals[1],
+                    (c + z * _LOOK_AHEAD_S) / totals[2],
+                )
+            self._shares[name] = share
+        return share
 
     def _used(self, usage: Usage, now: float) -> Amounts:
         lifetime_s = (self._policy.half_life_s or 1) / math.log(2)

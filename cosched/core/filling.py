@@ -11,12 +11,13 @@ from msgspec.structs import replace
 
 from cosched.core import clashes, lending, lifecycle, seats
 from cosched.core.attempt import Share
-from cosched.core.backfill import Reservation, longest_window_s, narrow
+from cosched.core.backfill import Reservation, narrow, widest_window
 from cosched.core.cluster import Cluster
 from cosched.core.job import Job
 from cosched.core.node import Node, Tenant
-from cosched.core.queue import Lane, Shape
+from cosched.core.shape import ANY_LENGTH
 from cosched.core.spec import JobId
+from cosched.core.turns import first_of_shape
 from cosched.core.units import format_duration, plural
 from cosched.core.views import Views
 
@@ -30,8 +31,6 @@ class Pass(Protocol):
     def forget_plans(self) -> None: ...
 
     def to_respect(self, job: Job, *, senior: bool) -> list[Reservation]: ...
-
-    def standing(self, lane: Lane, shape: Shape) -> tuple[float, float] | None: ...
 
 
 def promote(cluster: Cluster, work: Pass, now: float) -> None:
@@ -119,20 +118,21 @@ def _start_one(cluster: Cluster, work: Pass, node: Node, now: float) -> bool:
     if any(head and head.preempted for head in queue.heads) and _is_being_cleared(node):
         return False
     shapes = [shape for shape in queue.fillers if shape.cores <= room]
-    tops = {shape: best for shape in shapes if (best := queue.best(shape, work.standing))}
+    tops = {shape: best for shape in shapes if (best := first_of_shape(cluster, shape, now))}
+    windows = dict.fromkeys(tops, ANY_LENGTH)
     while tops:
         shape = min(tops, key=lambda shape: tops[shape][0])
-        _, job = tops.pop(shape)
+        job = tops.pop(shape)[1].job
         if isinstance(share_for(cluster, work.views, node, job, []), str):
             continue
         head = queue.heads[shape.goes_first]
         outlasted = work.to_respect(job, senior=head is not None and head.job is job)
         if isinstance(share := share_for(cluster, work.views, node, job, outlasted), Share):
             _start(cluster, node, job, share, now)
-            queue.tidy(shape, job)
             queue.offer(job)
             return True
-        if best := queue.best(shape, work.standing, longest_window_s(outlasted, now)):
+        windows[shape] = windows[shape].within(widest_window(outlasted, now))
+        if best := first_of_shape(cluster, shape, now, windows[shape]):
             tops[shape] = best
     return False
 

@@ -29,7 +29,7 @@ MAX_SHAPES = 128
 MAX_CACHED = 100_000
 _FORGOTTEN = 0.1
 
-_Gpus = tuple[tuple[str, int], ...]
+Gpus = tuple[tuple[str, int], ...]
 _Cost = tuple[float, int] | None
 
 
@@ -62,14 +62,14 @@ class _Need(NamedTuple):
     milli: int
     model: str | None
 
-    def devices(self, gpus: _Gpus) -> list[tuple[str, int]]:
+    def devices(self, gpus: Gpus) -> list[tuple[str, int]]:
         """Those with room for one of the GPUs or shares; none unless there is room for all."""
         count, milli, model = self
         roomy = [g for g in gpus if g[1] >= milli and (not model or model_matches(model, g[0]))]
         enough = len(roomy) >= count or sum(free // milli for _, free in roomy) >= count
         return roomy if enough else []
 
-    def take(self, gpus: _Gpus, order: list[tuple[str, int]]) -> _Gpus:
+    def take(self, gpus: Gpus, order: list[tuple[str, int]]) -> Gpus:
         """What is left after filling the devices of `order` in turn."""
         left, missing = list(gpus), self.gpus
         for model, free in order:
@@ -109,9 +109,9 @@ class _Worth:
         self._memory_steps = sorted({s.memory_mib for s in counts})
         # Nodes differ far more often than either half of them does, so each half is cached.
         self._fitting: dict[tuple[int, int], list[float]] = {}
-        self._usable: dict[_Gpus, tuple[int, list[int]]] = {}
+        self._usable: dict[Gpus, tuple[int, list[int]]] = {}
 
-    def of(self, cores: int, memory_mib: int, gpus: _Gpus) -> float:
+    def of(self, cores: int, memory_mib: int, gpus: Gpus) -> float:
         step = bisect_right(self._core_steps, cores), bisect_right(self._memory_steps, memory_mib)
         if (fitting := self._fitting.get(step)) is None:
             by_need = dict.fromkeys(self._needs, 0.0)
@@ -145,7 +145,7 @@ class Mix:
         """Call once for each group of each submitted job, before it is placed."""
         if not group.gpus:
             return
-        self._fresh.append(_Shape(_need(group), group.cores, _coarse(group.memory_mib or 1)))
+        self._fresh.append(_Shape(_need(group), group.cores, coarse_mib(group.memory_mib or 1)))
         self._seen += 1
         # A refresh empties the caches, so it waits until there is enough to learn.
         due = len(self._fresh) >= min(REFRESH_EVERY, self._seen // 4)
@@ -202,7 +202,7 @@ class Mix:
 
 
 @lru_cache(maxsize=16_384)
-def _choices(need: _Need, gpus: _Gpus) -> tuple[tuple[int, _Gpus], ...]:
+def _choices(need: _Need, gpus: Gpus) -> tuple[tuple[int, Gpus], ...]:
     """For each device that could come first, its free thousandths and what would be left."""
     if not need.gpus:
         return ((0, gpus),)
@@ -216,6 +216,12 @@ def _choices(need: _Need, gpus: _Gpus) -> tuple[tuple[int, _Gpus], ...]:
     )
 
 
+@lru_cache(maxsize=65_536)
+def has_room_for(count: int, milli: int, model: str | None, gpus: Gpus) -> bool:
+    """For this many GPUs or shares."""
+    return bool(_Need(count, milli, model).devices(gpus))
+
+
 def _need(group: Group) -> _Need:
     return _Need(group.gpus, group.gpu_milli, group.gpu_model)
 
@@ -224,7 +230,7 @@ def _free(gpus: Iterable[tuple[str, int]]) -> int:
     return sum([free for _, free in gpus])
 
 
-def _coarse(memory_mib: int) -> int:
+def coarse_mib(memory_mib: int) -> int:
     """Four significant bits, so near-equal requests are one shape; down, so exact fits still do."""
     spare = max(0, memory_mib.bit_length() - 4)
     return memory_mib >> spare << spare

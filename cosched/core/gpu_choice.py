@@ -15,8 +15,8 @@ from cosched.core.fragmentation import model_matches
 from cosched.core.job import Job, Task
 from cosched.core.objective import Objective, Offer, Option, Workload, ranked
 from cosched.core.placement import Part, by_size, place
-from cosched.core.queue import Shape
 from cosched.core.request import WHOLE_GPU, Request
+from cosched.core.shape import Shape
 from cosched.core.spec import JobSpec
 
 _LONGEST_LABEL = 255

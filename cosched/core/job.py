@@ -4,7 +4,8 @@ An array's tasks are bits until they start, so a waiting task costs no record. T
 are stored: a new field needs a default.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from operator import itemgetter
 from typing import Literal, NamedTuple
@@ -13,6 +14,8 @@ from msgspec import Struct
 
 from cosched.core.attempt import AttemptId, Measured, Share
 from cosched.core.spec import Dependency, JobId, JobSpec
+from cosched.core.task_sets import TaskSets, bitset
+from cosched.core.task_sets import set_bits as set_bits
 from cosched.core.trail import Holding, PastAttempt, Trail
 
 
@@ -166,8 +169,22 @@ class JobRecord(Struct, omit_defaults=True):
     attempt_floor: int = 0
 
 
-class Job:
+class Job(TaskSets):
     """A job's record, and the sets of task indices that follow from its tasks' records."""
+
+    __slots__ = (
+        "counted",
+        "early",
+        "live",
+        "may_fill",
+        "may_freeze",
+        "number",
+        "record",
+        "running",
+        "spec",
+        "unmet",
+        "wants_gpus",
+    )
 
     def __init__(
         self,
@@ -180,36 +197,62 @@ class Job:
         self.record = record
         self.number = record.number
         self.respecify(record.spec)
-        self.indices = self.spec.array.indices() if self.spec.array else 1
         # Its `begin_at` has yet to come.
         self.early = False
         # The tasks that have a record and have not ended.
         self.live = {task.id: task for task in live}
-        running = [task.id.task or 0 for task in self.live.values() if task.state is State.RUNNING]
+        running, held = [], []
+        for task in self.live.values():
+            running += [task.id.task or 0] * (task.state is State.RUNNING)
+            held += [task.id.task or 0] * bool(task.held_by)
         self.running = len(running)
-        self.succeeded = _bitset(succeeded)
-        self.failed = _bitset(failed) | int.from_bytes(record.dropped, "little")
-        self.waiting = self.indices & ~(self.succeeded | self.failed | _bitset(running))
-        self.held = _bitset([task.id.task or 0 for task in self.live.values() if task.held_by])
+        super().__init__(
+            self.spec.array.indices() if self.spec.array else 1,
+            bitset(running),
+            bitset(succeeded),
+            bitset(failed) | int.from_bytes(record.dropped, "little"),
+            bitset(held),
+        )
         # Dependencies not yet met, by the job that they are on.
         self.unmet: dict[int, list[Dependency]] = {}
-        # The tasks that each `aftercorr` parent still holds back.
-        self.gated: dict[int, int] = {}
+        # What the `Census` has of it.
+        self.counted = 0, 0, 0, 0
 
     def respecify(self, spec: JobSpec) -> None:
         """Its array's indices must stay as they are."""
         self.spec = self.record.spec = spec
-        request = spec.request
-        self.wants_gpus = any(group.gpus for group in request.groups)
+        self.wants_gpus = devices = False
+        for group in spec.request.groups:
+            self.wants_gpus |= group.gpus > 0
+            devices |= bool(group.devices)
         # If it also lands on one node. A frozen job would idle its devices.
-        devices = self.wants_gpus or any(group.devices for group in request.groups)
-        self.may_freeze = not (devices or request.exclusive or spec.no_freeze)
+        self.may_freeze = not (
+            self.wants_gpus or devices or spec.request.exclusive or spec.no_freeze
+        )
         self.may_fill = spec.filler and fill_obstacle(spec) is None
-        self.kind = Kind(self.record.owner.name, spec.name, self.wants_gpus)
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(self.record.owner.name, self.spec.name, self.wants_gpus)
+
+    @property
+    def runtime_s(self) -> int | None:
+        """How long a task is expected to take."""
+        return self.spec.walltime_s
+
+    @property
+    def length(self) -> tuple[float, float]:
+        """Its span, which is the time that backfill needs to find for it, and its walltime."""
+        walltime_s = self.spec.walltime_s or math.inf
+        return walltime_s, walltime_s
+
+    @property
+    def latest_start(self) -> float:
+        return math.inf
 
     @property
     def ended(self) -> bool:
-        return not self.waiting and not self.running
+        return not self.waiting_count and not self.running
 
     @property
     def throttled(self) -> bool:
@@ -241,15 +284,15 @@ class Job:
         indices = ((task, task.id.task or 0) for task in self.live.values())
         return [task for task, index in indices if octets[index // 8] >> index % 8 & 1]
 
+    def startable_count(self) -> int:
+        """The tasks that wait only for room, or for one another once any has started."""
+        if not self.waiting_count or self.record.held_by or self.early or self.throttled:
+            return 0
+        return 0 if len(self.unmet) > len(self.gated) else self.ready_count
+
     def next_to_start(self) -> JobId | None:
-        if not self.waiting or self.record.held_by or self.early or self.throttled:
-            return None
-        if self.unmet and any(parent not in self.gated for parent in self.unmet):
-            return None
-        ready = self.waiting & ~self.held
-        for gated in self.gated.values():
-            ready &= ~gated
-        return self.task_id((ready & -ready).bit_length() - 1) if ready else None
+        index = self.first_ready() if self.startable_count() else None
+        return None if index is None else self.task_id(index)
 
 
 def fill_obstacle(spec: JobSpec) -> str | None:
@@ -266,19 +309,3 @@ def fill_obstacle(spec: JobSpec) -> str | None:
 
 def bit_of(task_id: JobId) -> int:
     return 1 << (task_id.task or 0)
-
-
-def set_bits(bitset: int) -> Iterator[int]:
-    """The positions of a bitset's ones, lowest first."""
-    while bitset:
-        lowest = bitset & -bitset
-        yield lowest.bit_length() - 1
-        bitset ^= lowest
-
-
-def _bitset(indices: Sequence[int]) -> int:
-    """Built in one buffer: OR-ing a million bits one at a time would copy the set each time."""
-    buffer = bytearray(max(indices, default=0) // 8 + 1)
-    for index in indices:
-        buffer[index // 8] |= 1 << index % 8
-    return int.from_bytes(buffer, "little")

@@ -5,7 +5,8 @@ sees to it that on the node they are let go before they are taken.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ from cosched.core.spec import JobId
 
 # A job that has been frozen for this part of `max_frozen_s` swaps with one that has been less.
 _TURN = 1 / 4
+_REVIEWED_A_PASS = 128
 
 
 def borrowers(node: Node) -> list[Tenant]:
@@ -95,11 +97,32 @@ def make_way(cluster: Cluster, node: Node, gpus: Sequence[Gpu], cores: int, now:
         resettle(cluster, tenant, replace(tenant.share, cores=new), now)
 
 
-def mark_overdue(cluster: Cluster, now: float) -> None:
+def due_for_review(cluster: Cluster) -> Collection[Node] | None:
+    """None stands for every node. Where many jobs are frozen, their nodes take turns.
+
+    Only time passing is noticed late: a node that has changed is looked at in any case.
+    """
+    frozen = cluster.frozen
+    if len(frozen) <= _REVIEWED_A_PASS:
+        return None
+    due = list(islice(frozen, _REVIEWED_A_PASS))
+    for tenant in due:
+        frozen[tenant] = frozen.pop(tenant)
+    return [cluster.nodes[tenant.share.node] for tenant in due]
+
+
+def _frozen_on(cluster: Cluster, due: Collection[Node] | None) -> Collection[Tenant]:
+    if due is None:
+        return cluster.frozen
+    nodes = dict.fromkeys([*due, *(node for node in cluster.touched if node.room.owed_cores)])
+    return [tenant for node in nodes for tenant in node.tenants.values() if tenant.frozen]
+
+
+def mark_overdue(cluster: Cluster, due: Collection[Node] | None, now: float) -> None:
     limit_s = cluster.policy.max_frozen_s
     late = [
         tenant
-        for tenant in cluster.frozen
+        for tenant in _frozen_on(cluster, due)
         if not (tenant.overdue or tenant.share.filling) and tenant.task.frozen_for(now) >= limit_s
     ]
     with cluster.changing(late, now):
@@ -107,11 +130,11 @@ def mark_overdue(cluster: Cluster, now: float) -> None:
             tenant.overdue, tenant.apart = True, False
 
 
-def thaw(cluster: Cluster, now: float) -> None:
+def thaw(cluster: Cluster, due: Collection[Node] | None, now: float) -> None:
     """The longest frozen first. Smaller ones may pass it, unless it is overdue."""
     turn_s = _TURN * cluster.policy.max_frozen_s
     closed = set()
-    owed = [tenant for tenant in cluster.frozen if tenant.owed]
+    owed = [tenant for tenant in _frozen_on(cluster, due) if tenant.owed]
     for tenant in sorted(owed, key=lambda t: -t.task.frozen_for(now)):
         task, node = tenant.task, cluster.nodes[tenant.share.node]
         if node in closed or not node.connected or node.strays or task.verdict is not None:

@@ -7,9 +7,10 @@ verdict stands, so a cancel that races with an exit frees everything once.
 from cosched.core import orders
 from cosched.core.attempt import AttemptId, Ending, Measured, Share
 from cosched.core.cluster import Cluster
-from cosched.core.job import Job, State, Task, set_bits
+from cosched.core.job import Job, State, Task
 from cosched.core.node import Node, Tenant
 from cosched.core.spec import JobId
+from cosched.core.task_sets import bitset
 
 MAX_NODE_FAULTS = 5
 
@@ -30,7 +31,7 @@ def start(
         occupied={share.node for share in shares},
         started_at=now,
     )
-    job.waiting &= ~task.bit
+    job.mark_started(task_id.task or 0)
     job.running += 1
     if job.record.started_at is None:
         job.record.started_at = now
@@ -38,6 +39,7 @@ def start(
     for tenant in occupy(cluster, job, task, now):
         orders.send(cluster, tenant)
     cluster.save_task(task)
+    cluster.queue.recount(job)
     cluster.progressed[job.number] = job
     return task
 
@@ -106,8 +108,9 @@ def vacate(cluster: Cluster, node: Node, attempt: AttemptId, ending: Ending, now
         task.shelve_attempt(now - ending.age_s)
         task.state, task.verdict = State.PENDING, None
         task.shares, task.exit_code, task.started_at = (), None, None
-        job.waiting |= task.bit
+        job.mark_requeued(task.id.task or 0)
     else:
+        job.mark_ended(task.id.task or 0, succeeded=task.verdict is State.COMPLETED)
         _end_task(cluster, job, task, task.verdict, max(task.started_at or 0, now - ending.age_s))
     _after_change(cluster, job, now)
 
@@ -157,17 +160,15 @@ def drop(cluster: Cluster, job: Job, mask: int, reason: str, now: float) -> None
     mask &= job.waiting
     if not mask:
         return
-    job.waiting &= ~mask
+    job.mark_dropped(mask)
     if mask.bit_count() == 1:
-        job.task(job.task_id(next(set_bits(mask))))
-    for task in job.live_tasks(mask):
-        if task.state is State.PENDING:
-            mask &= ~task.bit
-            task.reason = reason
-            _end_task(cluster, job, task, State.CANCELLED, now)
-    if mask:
+        job.task(job.task_id(mask.bit_length() - 1))
+    recorded = [task for task in job.live_tasks(mask) if task.state is State.PENDING]
+    for task in recorded:
+        task.reason = reason
+        _end_task(cluster, job, task, State.CANCELLED, now)
+    if mask := mask & ~bitset([task.id.task or 0 for task in recorded]):
         record = job.record
-        job.failed |= mask
         dropped = mask | int.from_bytes(record.dropped, "little")
         record.dropped = dropped.to_bytes(dropped.bit_length() // 8 + 1, "little")
         record.drop_reason = reason
@@ -178,11 +179,6 @@ def drop(cluster: Cluster, job: Job, mask: int, reason: str, now: float) -> None
 def _end_task(cluster: Cluster, job: Job, task: Task, state: State, ended_at: float) -> None:
     task.state, task.verdict, task.held_by, task.ended_at = state, None, None, ended_at
     del job.live[task.id]
-    job.held &= ~task.bit
-    if state is State.COMPLETED:
-        job.succeeded |= task.bit
-    else:
-        job.failed |= task.bit
     record = job.record
     record.tally[state] = record.tally.get(state, 0) + 1
     if task.exit_code is not None:
@@ -196,4 +192,5 @@ def _after_change(cluster: Cluster, job: Job, now: float) -> None:
     if job.ended:
         job.record.ended_at = now
         del cluster.jobs[job.number]
+        cluster.namesakes.remove(job)
     cluster.queue.offer(job)

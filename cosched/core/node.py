@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from cosched.core.attempt import AttemptId, Share
+from cosched.core.attempt import AttemptId, Inventory, Share
 from cosched.core.cores import Topology
 from cosched.core.hardware import Hardware
 from cosched.core.job import Job, Kind, Task
@@ -129,6 +129,8 @@ class Node:
         self.launch_faults_in_a_row = 0
         # Tenants that have yet to let go of cores. Nothing starts or thaws here until they have.
         self.yielding: set[AttemptId] = set()
+        # Its latest whole inventory, if that called for nothing and nothing here has changed since.
+        self.agreed: Inventory | None = None
         self.recount()
 
     @property

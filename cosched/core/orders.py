@@ -21,6 +21,7 @@ def send(cluster: Cluster, tenant: Tenant, *, launched: bool = False) -> None:
     task, name = tenant.task, tenant.share.node
     attempt, node = task.attempt, cluster.nodes[name]
     orders = cluster.effects.orders
+    node.agreed = None
     if attempt in node.yielding:
         orders.append(Assign(name, attempt, 2 * task.revision - 1, None, task.reason))
     if task.verdict is not None:

@@ -1,5 +1,8 @@
 """Requeues jobs that asked for it, when that lets a queue's head start at once."""
 
+import math
+from itertools import takewhile
+
 from cosched.core import backfill, lending, lifecycle
 from cosched.core.backfill import Reservation, narrowed_by
 from cosched.core.cluster import Cluster
@@ -33,7 +36,8 @@ def preempt(
     victims = sorted(filter(yields, cluster.preemptible), key=_expendability)
     if not victims:
         return
-    ending = [tenant for *_, tenant in cluster.endings if tenant.task.verdict is not None]
+    over = takewhile(lambda ending: ending[0] == -math.inf, cluster.endings)
+    ending = [tenant for *_, tenant in over if tenant.task.verdict is not None]
 
     def fits_without(
         gone: list[Tenant], around: Reservation | None = respected
@@ -71,7 +75,7 @@ def _view(views: Views, head: Head, around: Reservation | None, now: float) -> V
     def undisturbing(room: Room) -> Room:
         return plain(room) if room.node in around.spare else view(room)
 
-    in_time = around.allows(head.job.spec.walltime_s, now)
+    in_time = around.allows(head.job, now)
     return narrowed_by(undisturbing, [] if in_time else [around])
 
 

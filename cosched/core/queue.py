@@ -1,59 +1,29 @@
-"""Jobs that could start, by shape, then by whose they are, then by walltime.
+"""Exactly the jobs that could start, by whose they are, then by shape, then by length.
 
 One failed placement rules out a whole shape, which then sleeps until there is more room. So no
-pass sorts or scans the waiting jobs. A job that can no longer start drops out when it is next seen.
+pass sorts or scans the waiting jobs.
 """
 
-import heapq
 import math
-from collections.abc import Callable, Iterable
+from bisect import bisect_left, insort
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from cosched.core.census import Census
 from cosched.core.job import Job, Kind
 from cosched.core.policy import Policy
-from cosched.core.request import WHOLE_GPU, Request
+from cosched.core.request import WHOLE_GPU
+from cosched.core.shape import (
+    BY_LENGTH,
+    BY_ORDER,
+    Entry,
+    Lane,
+    Line,
+    Shape,
+    ShapeKey,
+    Window,
+    key_of,
+)
 from cosched.core.spec import JobId
-
-_Entry = tuple[int, int, Job]
-_Key = tuple[Request, bool, bool, bool, Kind | None]
-# Lower goes first: priority, the account's and the user's past use, and age.
-Rank = tuple[int, float, float, int]
-
-
-class Lane(NamedTuple):
-    user: str
-    account: str | None
-    queue: str | None
-
-    @classmethod
-    def of(cls, job: Job) -> "Lane":
-        return cls(job.record.owner.name, job.spec.account, job.spec.queue)
-
-
-class Shape:
-    """All that placement looks at in a job."""
-
-    def __init__(self, job: Job, policy: Policy, kind: Kind | None = None) -> None:
-        """`kind` is for a job that is to be kept apart from some others."""
-        self.key, self.kind = _key(job, kind), kind
-        self.may_fill = job.may_fill
-        self.request = request = job.spec.request
-        self.cores = request.cores
-        self.gpu_milli = round(request.gpus * WHOLE_GPU)
-        self.alone = request.exclusive or policy.one_job_a_node
-        self.goes_first = job.wants_gpus and policy.gpus_first
-        first = request.groups[0]
-        can_be_one_node = len(request.groups) == 1 and (first.count == 1 or not first.own_node)
-        self.can_freeze = policy.lend and job.may_freeze and can_be_one_node
-        self.can_evict = policy.lend and job.spec.preemptible and not job.wants_gpus
-        # Once it runs it may be a borrower, which is kept off the nodes of GPU jobs that it slows.
-        may_yield = job.may_freeze or (job.spec.preemptible and not job.wants_gpus)
-        self.shuns = kind if may_yield else None
-        self.lanes: dict[Lane, dict[float, list[_Entry]]] = {}
-        self.jobs = 0
-        # While it sleeps, a job with a longer walltime than this is known not to fit.
-        self.longest_s = math.inf
 
 
 @dataclass(slots=True)
@@ -70,82 +40,87 @@ class Head:
     planned_at: float = -math.inf
     # The start that its latest reservation gave it.
     promised_at: float = math.inf
+    # The nodes of a reservation that was costly to find, and until when no others are tried.
+    nodes: tuple[str, ...] = ()
+    nodes_until: float = -math.inf
 
 
 class Queue:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, census: Census) -> None:
         # Each of these is a pair: for the jobs that go first, at True, and for the others.
         self.shapes: tuple[dict[Shape, None], dict[Shape, None]] = {}, {}
+        self.lines: tuple[dict[Lane, Line], dict[Lane, Line]] = {}, {}
         # The shapes that have not been tried since they gained a job, or there was more room.
         self.awake: tuple[dict[Shape, None], dict[Shape, None]] = {}, {}
+        # The jobs that backfill had yet to try when a pass ran out of work.
+        self.untried: tuple[dict[Shape, Window], dict[Shape, Window]] = {}, {}
         self.heads: list[Head | None] = [None, None]
+        # The shapes that do not fit the nodes that are up, even when those are empty.
+        self.hopeless: set[Shape] = set()
         # The shapes that may fill, each with whether every node has yet to be tried for it.
         self.fillers: dict[Shape, bool] = {}
+        # By job number.
+        self.entries: dict[int, Entry] = {}
+        # The time of the latest pass, and whether that left jobs to be released by the next.
+        self.passed_at = -math.inf
+        self.releasing = False
+        # For how many passes in a row the jobs that go first have taken all the work.
+        self.passes_taken = 0
         self._policy = policy
+        self._census = census
         self._wary: set[Kind] = set()
-        self._interned: dict[_Key, Shape] = {}
-        self._members: dict[int, Shape] = {}
+        self._interned: dict[ShapeKey, Shape] = {}
+        self._gpu_milli_asked: dict[str | None, int] = {}
 
     @property
     def restless(self) -> bool:
         """Whether a scheduling pass might start something."""
-        return any(self.awake)
+        return any(self.awake) or any(self.untried) or self.releasing
 
     def shape_of(self, job: Job) -> Shape:
-        kind = job.kind if job.kind in self._wary else None
-        shape = self._members.get(job.number) or self._interned.get(_key(job, kind))
-        return shape or Shape(job, self._policy, kind)
+        if entry := self.entries.get(job.number):
+            return entry.shape
+        kind = job.kind if self._wary and job.kind in self._wary else None
+        return self._interned.get(key_of(job, kind)) or Shape(job, self._policy, kind)
 
     def set_wary(self, kinds: set[Kind]) -> None:
         """Jobs of these kinds get shapes of their own."""
         new, self._wary = kinds - self._wary, kinds
-        lanes = (lane for shape in self._interned.values() for lane in shape.lanes.values())
-        heaps = (heap for lane in lanes for heap in lane.values()) if new else ()
-        jobs = [job for heap in heaps for _, _, job in heap if job.kind in new]
-        self.withdraw(jobs)
-        for job in jobs:
+        users = {kind.user for kind in new}
+        lines = (line for each in self.lines for line in each.values() if line.lane.user in users)
+        for job in [entry.job for line in lines for entry in line.entries if entry.job.kind in new]:
+            self.withdraw(job)
             self.offer(job)
         self.wake()
 
-    def withdraw(self, jobs: Iterable[Job]) -> None:
+    def withdraw(self, job: Job) -> None:
         """Call before a job's spec changes, and `offer` it afterwards."""
-        gone = {job.number: job for job in jobs if job.number in self._members}
-        places = {
-            (self._members.pop(number), Lane.of(job), job.spec.walltime_s or math.inf): None
-            for number, job in gone.items()
-        }
-        for shape, lane, walltime_s in places:
-            heap = shape.lanes[lane][walltime_s]
-            kept = sorted(entry for entry in heap if entry[1] not in gone)
-            shape.jobs -= len(heap) - len(kept)
-            heap[:] = kept
-            self._prune(shape, lane, walltime_s)
-        for head in filter(None, list(self.heads)):
-            if head.job.number in gone:
-                self.depose(head)
+        if entry := self.entries.get(job.number):
+            self._remove(entry)
 
     def offer(self, job: Job) -> None:
         """Call whenever a job may have become able to start, or unable."""
-        head = self.heads[job.wants_gpus and self._policy.gpus_first]
-        if job.next_to_start() is None:
-            if head and head.job is job:
-                self.depose(head)
+        if not (entry := self.recount(job)):
             return
-        shape = self.shape_of(job)
-        self._interned[shape.key] = shape
-        if shape.may_fill:
-            self.fillers.setdefault(shape, True)
-        self.shapes[shape.goes_first][shape] = None
-        if (job.spec.walltime_s or math.inf) <= shape.longest_s:
+        shape = entry.shape
+        if entry.length[0] <= shape.longest_s:
             self.awake[shape.goes_first][shape] = None
+        head = self.heads[shape.goes_first]
         if head and job.spec.priority > head.job.spec.priority:
             self.depose(head)
-        if job.number not in self._members:
-            self._members[job.number] = shape
-            shape.jobs += 1
-            by_walltime = shape.lanes.setdefault(Lane.of(job), {})
-            heap = by_walltime.setdefault(job.spec.walltime_s or math.inf, [])
-            heapq.heappush(heap, (-job.spec.priority, job.number, job))
+
+    def recount(self, job: Job) -> Entry | None:
+        """Enough after a start, which gives no reason to try its shape again."""
+        self._census.count(job)
+        entry = self.entries.get(job.number)
+        if tasks := job.startable_count():
+            entry = entry or self._add(job)
+            throttle = job.spec.array and job.spec.array.throttle
+            _set_tasks(entry, tasks, min(tasks, throttle - job.running) if throttle else tasks)
+            return entry
+        if entry:
+            self._remove(entry)
+        return None
 
     def depose(self, head: Head) -> None:
         """What its reservation held back may now start."""
@@ -155,60 +130,73 @@ class Queue:
     def wake(self, *, first: bool | None = None) -> None:
         """One of the two queues, or both."""
         for which in (False, True) if first is None else (first,):
-            self.awake[which].update(self.shapes[which])
-
-    def best(
-        self,
-        shape: Shape,
-        standing: Callable[[Lane, Shape], tuple[float, float] | None],
-        longest_s: float = math.inf,
-    ) -> tuple[Rank, Job] | None:
-        """The shape's first job of at most this walltime. A lane at its limit has no standing."""
-        best: tuple[Rank, Job] | None = None
-        for lane, by_walltime in list(shape.lanes.items()):
-            while tops := [heap[0] for time_s, heap in by_walltime.items() if time_s <= longest_s]:
-                priority, number, job = min(tops)
-                if job.next_to_start() is None:
-                    self._pop(shape, job)
-                    continue
-                if use := standing(lane, shape):
-                    rank = (priority, *use, number)
-                    best = (rank, job) if best is None or rank < best[0] else best
-                break
-        return best
-
-    def tidy(self, shape: Shape, job: Job) -> None:
-        """After a start, so that what is queued is counted right."""
-        heap = shape.lanes[Lane.of(job)][job.spec.walltime_s or math.inf]
-        if heap[0][2] is job and job.next_to_start() is None:
-            self._pop(shape, job)
+            if len(self.awake[which]) < len(self.shapes[which]):
+                self.awake[which].update(self.shapes[which])
 
     def gpus_asked(self) -> dict[str | None, float]:
         """By the model named. An array counts as one task."""
-        asked: dict[str | None, float] = {}
-        for shape in self.shapes[True]:
+        return {model: milli / WHOLE_GPU for model, milli in self._gpu_milli_asked.items()}
+
+    def _add(self, job: Job) -> Entry:
+        shape, lane, spec = self.shape_of(job), Lane.of(job), job.spec
+        first = shape.goes_first
+        if not shape.lines:
+            self._interned[shape.key] = shape
+            self.shapes[first][shape] = None
+            if shape.may_fill:
+                self.fillers[shape] = True
+        line = self.lines[first].get(lane) or self.lines[first].setdefault(lane, Line(lane))
+        order = -spec.priority, job.latest_start, job.number
+        since = max(job.record.submitted_at, spec.begin_at or 0, self.passed_at)
+        entry = Entry(job, shape, line, order, job.length, since, job.runtime_s, spec.deadline)
+        self.entries[job.number] = entry
+        if line.entries and order < line.entries[-1].order:
+            insort(line.entries, entry, key=BY_ORDER)
+        else:
+            line.entries.append(entry)
+        if alike := line.by_shape.get(shape):
+            insort(alike, entry, key=BY_LENGTH)
+        else:
+            line.by_shape[shape], line.allowed = [entry], None
+            shape.lines[line] = None
+        self._count_in(entry, 1)
+        return entry
+
+    def _remove(self, entry: Entry) -> None:
+        shape, line, first = entry.shape, entry.line, entry.shape.goes_first
+        del self.entries[entry.job.number]
+        _set_tasks(entry, 0, 0)
+        self._count_in(entry, -1)
+        del line.entries[bisect_left(line.entries, entry.order, key=BY_ORDER)]
+        alike = line.by_shape[shape]
+        del alike[bisect_left(alike, BY_LENGTH(entry), key=BY_LENGTH)]
+        if not alike:
+            del line.by_shape[shape], shape.lines[line]
+        if not line.entries:
+            del self.lines[first][line.lane]
+        if not shape.lines:
+            del self._interned[shape.key], self.shapes[first][shape]
+            for shapes in (self.awake[first], self.untried[first], self.fillers):
+                shapes.pop(shape, None)
+            self.hopeless.discard(shape)
+        if (head := self.heads[first]) and head.job is entry.job:
+            self.depose(head)
+
+    def _count_in(self, entry: Entry, sign: int) -> None:
+        shape, asked = entry.shape, self._gpu_milli_asked
+        shape.count_in(entry, sign)
+        if shape.goes_first:
             model = shape.request.groups[0].gpu_model
-            asked[model] = asked.get(model, 0) + shape.jobs * shape.gpu_milli / WHOLE_GPU
-        return asked
-
-    def _pop(self, shape: Shape, job: Job) -> None:
-        lane, walltime_s = Lane.of(job), job.spec.walltime_s or math.inf
-        heapq.heappop(shape.lanes[lane][walltime_s])
-        del self._members[job.number]
-        shape.jobs -= 1
-        self._prune(shape, lane, walltime_s)
-
-    def _prune(self, shape: Shape, lane: Lane, walltime_s: float) -> None:
-        by_walltime = shape.lanes[lane]
-        if not by_walltime[walltime_s]:
-            del by_walltime[walltime_s]
-        if not by_walltime:
-            del shape.lanes[lane]
-        if not shape.lanes:
-            del self._interned[shape.key], self.shapes[shape.goes_first][shape]
-            self.awake[shape.goes_first].pop(shape, None)
-            self.fillers.pop(shape, None)
+            if milli := asked.pop(model, 0) + sign * shape.gpu_milli:
+                asked[model] = milli
 
 
-def _key(job: Job, kind: Kind | None) -> _Key:
-    return job.spec.request, job.may_freeze, job.spec.preemptible, job.may_fill, kind
+def _set_tasks(entry: Entry, tasks: int, at_once: int) -> None:
+    shape, more = entry.shape, tasks - entry.tasks
+    entry.line.tasks += more
+    shape.tasks += more
+    shape.at_once += at_once - entry.at_once
+    if entry.runtime_s:
+        shape.timed_tasks += more
+        shape.timed_s += more * entry.runtime_s
+    entry.tasks, entry.at_once = tasks, at_once

@@ -65,7 +65,9 @@ def node_reported(
     cluster: Cluster, node: Node, inventory: Inventory, gpu_faults: Mapping[str, str], now: float
 ) -> None:
     """The node's whole inventory."""
-    name = node.record.name
+    if inventory == node.agreed and gpu_faults == node.gpu_faults:
+        return
+    name, given = node.record.name, len(cluster.effects.orders)
     live = {attempt for attempt, _ in inventory.live}
     strays = live - node.tenants.keys()
     if (strays, gpu_faults) != (node.strays, node.gpu_faults):
@@ -76,6 +78,7 @@ def node_reported(
     node_updated(cluster, node, inventory, now)
     for attempt, tenant in node.tenants.items():
         orders.send(cluster, tenant, launched=attempt in live)
+    node.agreed = inventory if len(cluster.effects.orders) == given else None
 
 
 def node_updated(cluster: Cluster, node: Node, news: Inventory, now: float) -> None:

@@ -6,13 +6,14 @@ not particular cores; `lending` gets a GPU job the cores beside its GPU when it 
 """
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections import Counter, deque
-from collections.abc import Iterable
+from operator import itemgetter
 
 from cosched.core.fragmentation import model_matches
 from cosched.core.hardware import Hardware
 from cosched.core.policy import Policy
+from cosched.core.pool import Pool
 from cosched.core.request import WHOLE_GPU, Request
 from cosched.core.room import Room
 
@@ -31,11 +32,15 @@ class Reserve:
     def __init__(self, policy: Policy) -> None:
         self._models: Counter[str] = Counter()
         self._memory_per_core_mib = 0
-        # By node. An offer stands for as long as the node has the same room.
+        # By node.
         self._amounts: dict[str, tuple[int, int]] = {}
-        self._offers: dict[str, tuple[Room, list[_Offer]]] = {}
+        self._offers: dict[str, list[_Offer]] = {}
+        # Those of all nodes, or None if they have to be made anew.
+        self._sorted: list[_Offer] | None = None
         self._policy = policy
-        self._recent: deque[tuple[float, float]] = deque(maxlen=_REMEMBERED_JOBS)
+        # For each GPU of the latest requests.
+        self._cores: deque[int] = deque(maxlen=_REMEMBERED_JOBS)
+        self._memory_mib: deque[int] = deque(maxlen=_REMEMBERED_JOBS)
         self._typical: tuple[int, int] | None = None
         # Decayed GPUs asked for, by the model named.
         self._asked: dict[str | None, float] = {}
@@ -44,7 +49,7 @@ class Reserve:
     def survey(self, models: Counter[str], memory_per_core_mib: int) -> None:
         """The installed GPUs by model, and the default memory of one core."""
         self._models, self._memory_per_core_mib = models, memory_per_core_mib
-        self._amounts, self._offers = {}, {}
+        self._amounts, self._sorted = {}, None
 
     def observe(self, request: Request, tasks: int, now: float) -> bool:
         """True if that changes what a ready GPU keeps."""
@@ -52,17 +57,19 @@ class Reserve:
         for group in request.groups:
             if group.gpus:
                 devices = math.ceil(group.gpus * group.gpu_milli / WHOLE_GPU)
-                self._recent.append((group.cores / devices, (group.memory_mib or 0) / devices))
+                self._cores.append(math.ceil(group.cores / devices))
+                self._memory_mib.append(math.ceil((group.memory_mib or 0) / devices))
                 kept = math.exp(min(0, self._asked_at - now) / DEMAND_WINDOW_S)
                 self._asked = {m: n * kept for m, n in self._asked.items() if n * kept > 0.01}
                 self._asked_at = max(now, self._asked_at)
                 gpus = min(self._models.total(), tasks * group.count * devices)
                 self._asked[group.gpu_model] = self._asked.get(group.gpu_model, 0) + gpus
-                cores, memory = (sorted(column) for column in zip(*self._recent, strict=True))
-                rank = int(_COVERED_SHARE * len(cores))
-                self._typical = math.ceil(cores[rank]), math.ceil(memory[rank])
+                rank = int(_COVERED_SHARE * len(self._cores))
+                self._typical = sorted(self._cores)[rank], sorted(self._memory_mib)[rank]
         if self._typical != before:
-            self._amounts, self._offers = {}, {}
+            self._amounts = {}
+            if not (before and self._typical and before[0] == self._typical[0]):
+                self._sorted = None
         return self._typical != before
 
     def for_one_gpu(self, room: Room) -> tuple[int, int]:
@@ -93,22 +100,29 @@ class Reserve:
                 wanted[model] += gpus * self._models[model] / installed
         return {model: min(self._models[model], round(gpus)) for model, gpus in wanted.items()}
 
-    def choose(self, rooms: Iterable[Room], targets: dict[str, int]) -> dict[str, int]:
+    def choose(self, free: Pool, targets: dict[str, int]) -> dict[str, int]:
         """How many GPUs each node keeps ready: those that are nearest to it, and idle the least."""
-        offers: list[_Offer] = []
-        for room in rooms if targets else ():
-            known = self._offers.get(room.node)
-            if known is None or known[0] is not room:
-                known = self._offers[room.node] = room, self._offers_of(room)
-            offers += known[1]
-        offers.sort()
-        ready: dict[str, int] = {}
+        ready: Counter[str] = Counter()
+        offers = self._offers_on(free) if targets else []
         for model, count in targets.items():
-            start = bisect_left(offers, (model,))
-            for offer in offers[start : start + count]:
-                if offer[0] == model:
-                    ready[offer[-1]] = ready.get(offer[-1], 0) + 1
+            start, end = bisect_left(offers, (model,)), bisect_left(offers, (model, math.inf))
+            ready.update(map(itemgetter(-1), offers[start : min(end, start + count)]))
         return ready
+
+    def _offers_on(self, free: Pool) -> list[_Offer]:
+        if self._sorted is None:
+            self._offers = {name: self._offers_of(room) for name, room in free.with_gpus.items()}
+            self._sorted = sorted(offer for offers in self._offers.values() for offer in offers)
+        else:
+            for name in free.gpu_news:
+                for offer in self._offers.pop(name, ()):
+                    del self._sorted[bisect_left(self._sorted, offer)]
+                if room := free.with_gpus.get(name):
+                    self._offers[name] = self._offers_of(room)
+                    for offer in self._offers[name]:
+                        insort(self._sorted, offer)
+        free.gpu_news.clear()
+        return self._sorted
 
     def _offers_of(self, room: Room) -> list[_Offer]:
         cores, _ = self.for_one_gpu(room)

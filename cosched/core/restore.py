@@ -10,6 +10,9 @@ from cosched.core.node import Node, NodeRecord
 from cosched.core.policy import Policy
 from cosched.core.submit import observe
 
+# Earlier requests for GPUs would have all but faded from what placement and the reserve learn.
+_OBSERVED = 4096
+
 
 def restore(
     policy: Policy,
@@ -26,17 +29,25 @@ def restore(
         cluster.install(Node(record))
     cluster.survey()
     clashes.recall(cluster, now)
-    cluster.jobs = {number: job for number, job in sorted(jobs.items()) if not job.ended}
-    for job in list(cluster.jobs.values()):
+    open_jobs = [jobs[number] for number in sorted(jobs) if not jobs[number].ended]
+    cluster.jobs.update((job.number, job) for job in open_jobs)
+    for job in [job for job in open_jobs if job.wants_gpus][-_OBSERVED:]:
+        observe(cluster, job)
+    for job in open_jobs:
         for task in job.live.values():
             if task.state is State.RUNNING:
                 lifecycle.occupy(cluster, job, task, now)
-        observe(cluster, job)
-        cluster.defer(job, now)
-        if all(dependency.on.job in jobs for dependency in job.spec.dependencies):
-            dependencies.attach(cluster, job, jobs, now)
-        else:
-            reason = "the record of a job that it depends on is damaged"
-            lifecycle.drop(cluster, job, job.indices, reason, now)
+        if job.spec.begin_at:
+            cluster.defer(job, now)
+        if job.spec.dependencies:
+            _attach(cluster, job, jobs, now)
         cluster.queue.offer(job)
     return cluster
+
+
+def _attach(cluster: Cluster, job: Job, jobs: Mapping[int, Job], now: float) -> None:
+    if all(dependency.on.job in jobs for dependency in job.spec.dependencies):
+        dependencies.attach(cluster, job, jobs, now)
+    else:
+        reason = "the record of a job that it depends on is damaged"
+        lifecycle.drop(cluster, job, job.indices, reason, now)

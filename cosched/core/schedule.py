@@ -6,6 +6,7 @@ reservation. GPU jobs work around the CPU queue's only when they would otherwise
 """
 
 import math
+from collections.abc import Collection
 from functools import partial
 
 from cosched.core import backfill, dependencies, filling, gpu_choice, lending, parting, starting
@@ -14,11 +15,17 @@ from cosched.core.cluster import Cluster
 from cosched.core.job import Job
 from cosched.core.limits import over_limit
 from cosched.core.preemption import preempt
-from cosched.core.queue import Head, Lane, Rank, Shape
+from cosched.core.queue import Head
+from cosched.core.shape import ANY_LENGTH, Lane, Shape, Window
+from cosched.core.turns import Turns
 from cosched.core.views import Views
 
-# Work, not time, bounds a pass, so that a run can be repeated exactly.
-STARTS_PER_PASS = 1000
+# Work, not time, bounds a pass, so that a run can be repeated exactly. This much is for each
+# queue's starts in order, and as much again for its backfill. See `Cluster.work`.
+WORK_PER_STAGE = 5000
+RELEASES_PER_PASS = 250
+# While GPU jobs take all of a pass's work, CPU jobs get one pass in this many.
+_PASSES_TAKEN_IN_A_ROW = 8
 # How long a CPU head lets GPU jobs overtake it, unless it needs whole nodes.
 PATIENCE_S = 3600
 _REPLAN_S = 300
@@ -28,25 +35,31 @@ _SLACK = 1 / 8
 def schedule(cluster: Cluster, now: float) -> None:
     """Call again soon while `cluster.queue.restless`, and now and then in any case."""
     cluster.survey()
-    dependencies.propagate(cluster, now)
-    cluster.release_deferred(now)
-    lending.mark_overdue(cluster, now)
+    queue = cluster.queue
+    queue.passed_at = now
+    releases_left = dependencies.propagate(cluster, now, RELEASES_PER_PASS)
+    more_begin = cluster.release_deferred(now, RELEASES_PER_PASS)
+    reviewed = lending.due_for_review(cluster)
+    lending.mark_overdue(cluster, reviewed, now)
     parting.keep_apart(cluster, now)
     _follow_demand(cluster, now)
     work = _Pass(cluster, now)
     if cluster.fillers:
         filling.promote(cluster, work, now)
-    work.serve(first=True)
+    more_may_start = work.serve(first=True)
     if cluster.frozen:
-        lending.thaw(cluster, now)
+        lending.thaw(cluster, reviewed, now)
         work.forget_plans()
-    work.serve(first=False)
+    queue.passes_taken = (queue.passes_taken + 1) % _PASSES_TAKEN_IN_A_ROW if more_may_start else 0
+    if not queue.passes_taken:
+        work.serve(first=False)
     parting.keep_apart(cluster, now)
     if cluster.fillers or cluster.queue.fillers:
         filling.fill(cluster, work, now)
     cluster.stranding.settle(cluster.touched, now)
     cluster.touched.clear()
-    dependencies.propagate(cluster, now)
+    dependencies.propagate(cluster, now, releases_left)
+    queue.releasing = more_begin or bool(cluster.reviews)
 
 
 def _follow_demand(cluster: Cluster, now: float) -> None:
@@ -65,38 +78,54 @@ class _Pass:
         self._cluster = cluster
         self._queue = cluster.queue
         self._now = now
-        self._starts_left = STARTS_PER_PASS
+        self._starts = 0
         self.forget_plans()
 
     def forget_plans(self) -> None:
         self.views = Views(self._cluster)
         self._plans: dict[bool, Reservation | None] = {}
 
-    def serve(self, *, first: bool) -> None:
-        awake = self._queue.awake[first]
-        if not awake:
-            return
-        hopeless: set[Shape] = set()
-        longest_s: dict[Shape, float] = {}
-        head = None
-        while self._starts_left and (head := self._start_in_order(first, hopeless)):
-            options = [shape for shape in awake if self.views.might_fit(shape)]
-            longest_s = dict.fromkeys(awake, 0.0) | dict.fromkeys(options, math.inf)
+    def serve(self, *, first: bool) -> bool:
+        """True if it ran out of work while it was starting jobs."""
+        cluster, queue = self._cluster, self._queue
+        awake, untried = queue.awake[first], queue.untried[first]
+        if not (awake or untried):
+            return False
+        limit, starts = cluster.work + WORK_PER_STAGE, self._starts
+        hopeful = dict.fromkeys(queue.shapes[first], ANY_LENGTH) if cluster.free.rooms else {}
+        for shape in hopeful.keys() & queue.hopeless:
+            del hopeful[shape]
+        in_order = Turns(cluster, first, hopeful, self._now)
+        while head := self._start_in_order(first, in_order, limit):
+            options = untried or self._options(awake)
             if not options and not self._review_is_due(head):
                 break
             if self._plan(first) is None:
                 # Its nodes are out of service. It must not block the jobs whose nodes are not.
-                hopeless.add(head.shape)
-                self._queue.heads[first] = None
-                self._queue.wake(first=first)
+                hopeful.pop(head.shape, None)
+                if head.shape.shuns:
+                    # The jobs that it shuns may end, so this is not kept, and must not end a pass.
+                    limit = cluster.work + WORK_PER_STAGE
+                else:
+                    queue.hopeless.add(head.shape)
+                queue.heads[first] = None
+                queue.wake(first=first)
                 self._plans.pop(first)
             elif not self._force(head):
-                self._backfill(first, options, longest_s)
-                break
-        if self._starts_left:
-            for shape in awake:
-                shape.longest_s = longest_s.get(shape, math.inf) if head else math.inf
-            awake.clear()
+                self._backfill(first, options)
+                return bool(untried) and self._starts > starts
+        if not head and cluster.work >= limit and in_order.first():
+            queue.wake(first=first)
+            return self._starts > starts
+        for shape in awake:
+            shape.longest_s = 0 if head else math.inf
+        awake.clear()
+        untried.clear()
+        return False
+
+    def _options(self, shapes: Collection[Shape]) -> dict[Shape, Window]:
+        might_fit = self.views.might_fit
+        return {shape: ANY_LENGTH for shape in shapes if might_fit(shape, reserve=True)}
 
     def to_respect(self, job: Job, *, senior: bool) -> list[Reservation]:
         """For a job outside the queues' order. If `senior`, it goes before its own queue's head."""
@@ -104,24 +133,21 @@ class _Pass:
         plans = self._to_respect(first, None)
         return self._outlasted(job, [r for r in plans if not (senior and r is self._plans[first])])
 
-    def _start_in_order(self, first: bool, hopeless: set[Shape]) -> Head | None:
-        queue = self._queue
+    def _start_in_order(self, first: bool, turns: Turns, limit: int) -> Head | None:
+        """The head that does not fit. None if no job is left, or the work has reached the limit."""
+        cluster, queue = self._cluster, self._queue
         head = queue.heads[first]
-        if head and self.standing(Lane.of(head.job), head.shape) is None:
+        if head and over_limit(cluster, Lane.of(head.job), head.shape):
             queue.depose(head)
-        while self._starts_left:
+        while True:
             if (head := queue.heads[first]) is None:
-                shapes = [shape for shape in queue.shapes[first] if shape not in hopeless]
-                found = [(*best, s) for s in shapes if (best := queue.best(s, self.standing))]
-                if not found:
+                if cluster.work >= limit or (entry := turns.first()) is None:
                     return None
-                _, job, shape = min(found)
-                head = queue.heads[first] = Head(job, shape, self._now)
+                head = queue.heads[first] = Head(entry.job, entry.shape, self._now)
             elif head.shape not in queue.awake[first]:
                 return head
             if not self._try(head.job, head.shape, head):
                 return head
-        return None
 
     def _review_is_due(self, head: Head) -> bool:
         """Whether a head needs the reserve, or cannot run at all, seldom changes."""
@@ -142,30 +168,50 @@ class _Pass:
             self.forget_plans()
         return False
 
-    def _backfill(self, first: bool, shapes: list[Shape], longest_s: dict[Shape, float]) -> None:
-        """A failed job rules out its shape's jobs that outlast the same reservations."""
-        tops: dict[Shape, tuple[Rank, Job]] = {}
-        stale = shapes
-        while self._starts_left:
-            for shape in stale:
-                tops.pop(shape, None)
-                if best := self._queue.best(shape, self.standing, longest_s[shape]):
-                    tops[shape] = best
-            if not tops:
+    def _backfill(self, first: bool, options: dict[Shape, Window]) -> None:
+        """A failed job rules out its shape's jobs that outlast the same reservations.
+
+        What is left when the work runs out is tried next time, before whatever has woken since.
+        So no stream of events can keep the jobs at the back from their turn.
+        """
+        cluster, untried = self._cluster, self._queue.untried[first]
+        if options is not untried:
+            awake = self._queue.awake[first]
+            for shape in awake:
+                shape.longest_s = math.inf if shape in options else 0
+            awake.clear()
+            untried.update(options)
+        self._sift(first, untried)
+        sifted, tried = self._starts, False
+        turns, limit = Turns(cluster, first, untried, self._now), cluster.work + WORK_PER_STAGE
+        while entry := turns.first():
+            if tried and cluster.work >= limit:
                 return
-            shape = min(tops, key=lambda s: tops[s][0])
-            _, job = tops[shape]
-            if self._try(job, shape, None):
-                stale = [shape for shape in tops if self.views.might_fit(shape)]
-                tops.clear()
-            else:
+            job, shape, tried = entry.job, entry.shape, True
+            if not self._try(job, shape, None):
                 outlasted = self._outlasted(job, self._to_respect(first, None))
-                longest_s[shape] = backfill.longest_window_s(outlasted, self._now)
-                stale = [shape]
+                _narrow(untried, shape, backfill.widest_window(outlasted, self._now))
+                if sifted < self._starts:
+                    sifted = self._starts
+                    self._sift(first, untried)
+        untried.clear()
+
+    def _sift(self, first: bool, untried: dict[Shape, Window]) -> None:
+        """Rules out at once most of what trying each shape would."""
+        plans = self._to_respect(first, None) if untried else []
+        limits = [plan.sieve(self._cluster) for plan in plans]
+        window, might_fit = backfill.widest_window(plans, self._now), self.views.might_fit
+        self._cluster.work += 4 * len(untried)
+        for shape in list(untried):
+            if not might_fit(shape, limits, reserve=True):
+                short = shape.shortest_s <= window.walltime_s
+                no_room = short and not might_fit(shape, reserve=True)
+                _narrow(untried, shape, Window(0, 0) if no_room else window)
 
     def _try(self, job: Job, shape: Shape, head: Head | None, *, reserve: bool = True) -> bool:
         """`head` if the job is starting in its turn, and not as backfill."""
-        if not self.views.might_fit(shape, reserve=reserve):
+        self._cluster.work += 20
+        if not self.views.might_fit(shape, reserve=False):
             return False
         cluster, first = self._cluster, shape.goes_first
         firm = self._to_respect(first, head)
@@ -187,9 +233,9 @@ class _Pass:
         else:
             return False
         parts = gpu_choice.best_room(cluster, job, shape, self._now, find) or parts
+        own = self._queue.heads[first]
         starting.start(cluster, job, parts, outlasted, self._now)
-        self._queue.tidy(shape, job)
-        self._starts_left -= 1
+        self._starts += 1
         if first and (overtaken := self._queue.heads[False]) and not overtaken.binds:
             # It may have put off the CPU head, which leaves more time to backfill in.
             overtaken.promised_at = math.inf
@@ -197,7 +243,6 @@ class _Pass:
         self.views = Views(cluster)
         # Backfill keeps the plans that it has respected, so that it cannot creep past them.
         self._plans = {k: r for k, r in self._plans.items() if any(r is x for x in respected)}
-        own = self._queue.heads[first]
         if own and own.job is job:
             self._plans.pop(first, None)
             self._queue.depose(own)
@@ -236,7 +281,7 @@ class _Pass:
         return head.binds
 
     def _outlasted(self, job: Job, reservations: list[Reservation]) -> list[Reservation]:
-        return [r for r in reservations if not r.allows(job.spec.walltime_s, self._now)]
+        return [r for r in reservations if not r.allows(job, self._now)]
 
     def _plan(self, first: bool) -> Reservation | None:
         if first not in self._plans:
@@ -247,7 +292,9 @@ class _Pass:
                 self._plans[first], head.promised_at = found, found.at if found else math.inf
         return self._plans[first]
 
-    def standing(self, lane: Lane, shape: Shape) -> tuple[float, float] | None:
-        if over_limit(self._cluster, lane, shape):
-            return None
-        return self._cluster.fair_share.standing(lane.user, lane.account, self._now)
+
+def _narrow(untried: dict[Shape, Window], shape: Shape, window: Window) -> None:
+    window = untried[shape] = untried[shape].within(window)
+    shape.longest_s = window.walltime_s
+    if shape.shortest_s > window.walltime_s:
+        del untried[shape]

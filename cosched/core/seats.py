@@ -26,7 +26,7 @@ def idle_cores(node: Node) -> list[int]:
     found: list[int] = []
     for attempt, offered in node.slack.idle_cores:
         if (owner := node.tenants.get(attempt)) and hosts(owner):
-            own = set(owner.share.cores)
+            own = node.cores.intersection(owner.share.cores)
             spare = max(0, len(offered) - len(own & filled))
             found += [c for c in dict.fromkeys(offered) if c in own and c not in filled][:spare]
     return found

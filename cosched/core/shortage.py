@@ -23,7 +23,7 @@ def never_fits(installed: Pool, request: Request) -> str:
         if group.excluded_hosts >= ({group.host} if group.host else installed.rooms.keys()):
             return "it excludes every node that it could run on"
         if group.gpus and not any(room.gpus_for(group) for room in rooms):
-            if group.gpu_memory_mib and (gpus := gpus_of_model(installed, group)):
+            if group.gpu_memory_mib and (gpus := gpus_of_model(rooms, group)):
                 most_mib = max(gpu.memory_mib or 0 for gpu in gpus)
                 have = f"the largest has {_exact(most_mib)}" if most_mib else "none reports its own"
                 return f"it needs {_exact(group.gpu_memory_mib)} of memory on one GPU, and {have}"
@@ -38,8 +38,8 @@ def never_fits(installed: Pool, request: Request) -> str:
     return next(_shortages(rooms, request, ""))[1]
 
 
-def gpus_of_model(installed: Pool, group: Group) -> list[Gpu]:
-    gpus = (gpu for room in installed.rooms.values() for gpu in room.hardware.gpus)
+def gpus_of_model(rooms: list[Room], group: Group) -> list[Gpu]:
+    gpus = (gpu for room in rooms for gpu in room.hardware.gpus)
     return [gpu for gpu in gpus if not group.gpu_model or model_matches(group.gpu_model, gpu.model)]
 
 

@@ -4,9 +4,6 @@ A singleton has an `afterany` dependency on just the latest of those, and looks 
 ends. So a chain of them stores one dependency each, and cancelling a link does not break it.
 """
 
-from collections.abc import Iterable
-from itertools import takewhile
-
 from msgspec.structs import replace
 
 from cosched.core.cluster import Cluster
@@ -21,8 +18,7 @@ def linked(cluster: Cluster, spec: JobSpec, uid: int, number: int) -> JobSpec:
         return spec
     if len(spec.dependencies) >= MAX_DEPENDENCIES:
         raise BadInputError(f"a singleton may have {MAX_DEPENDENCIES - 1:,} other dependencies")
-    earlier = (job for job in reversed(cluster.jobs.values()) if job.number < number)
-    link = _link(earlier, spec.name, uid)
+    link = _link(cluster, number, uid, spec.name)
     if link is None or link in spec.dependencies:
         return spec
     return replace(spec, dependencies=(*spec.dependencies, link))
@@ -30,23 +26,22 @@ def linked(cluster: Cluster, spec: JobSpec, uid: int, number: int) -> JobSpec:
 
 def wait_on(cluster: Cluster, job: Job, parent: Job) -> None:
     """Call when a job's dependencies on `parent` have been reviewed."""
-    spec, spent = job.spec, Dependency("afterany", JobId(parent.number))
-    if not (spec.singleton and parent.ended and job.waiting and spent in spec.dependencies):
+    if not (job.spec.singleton and parent.ended and job.waiting_count):
         return
-    earlier = list(takewhile(lambda other: other.number < job.number, cluster.jobs.values()))
-    link = _link(reversed(earlier), spec.name, job.record.owner.uid)
+    spec, spent = job.spec, Dependency("afterany", JobId(parent.number))
+    if spent not in spec.dependencies:
+        return
+    link = _link(cluster, job.number, job.record.owner.uid, spec.name)
     if link is None or link in spec.dependencies:
         return
     dependencies = tuple(link if each == spent else each for each in spec.dependencies)
     job.spec = job.record.spec = replace(spec, dependencies=dependencies)
     job.unmet.setdefault(link.on.job, []).append(link)
-    job.gated.pop(link.on.job, None)
+    job.set_gate(link.on.job, None)
     cluster.dependents.setdefault(link.on.job, set()).add(job.number)
     cluster.save_job(job)
 
 
-def _link(latest_first: Iterable[Job], name: str, uid: int) -> Dependency | None:
-    for job in latest_first:
-        if job.spec.name == name and job.record.owner.uid == uid:
-            return Dependency("afterany", JobId(job.number))
-    return None
+def _link(cluster: Cluster, number: int, uid: int, name: str) -> Dependency | None:
+    latest = cluster.namesakes.latest_before(number, uid, name)
+    return None if latest is None else Dependency("afterany", JobId(latest))

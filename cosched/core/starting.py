@@ -1,7 +1,8 @@
 """Finding room for one job now, and starting it there."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 
 from cosched.core import clashes, gpu_choice, lending, lifecycle
@@ -10,12 +11,15 @@ from cosched.core.binding import choose_gpus, make_share
 from cosched.core.cluster import Cluster
 from cosched.core.job import Job, Task
 from cosched.core.placement import Part, in_order, place
-from cosched.core.queue import Shape
-from cosched.core.request import Group, Request
+from cosched.core.pool import EVERY_NODE
+from cosched.core.request import Group
 from cosched.core.room import Room
+from cosched.core.shape import Shape
+from cosched.core.sieve import Sieve
 from cosched.core.views import View, Views, shunning
 
-_FEW_ROOMS = 64
+# Having found enough, it looks no further for borrowers to freeze than this many nodes.
+_MOST_NODES_COMPARED = 48
 # In choosing whom to freeze, the likely wait to thaw counts between these bounds.
 _LEAST_DELAY_S, _MOST_DELAY_S = 600, 86_400
 
@@ -35,22 +39,24 @@ def find_room(
     if shape.gpu_milli > cluster.free.gpu_milli:
         return None
     request = shape.request
+    limits = [reservation.sieve(cluster) for reservation in outlasted]
+    placed = partial(_place, cluster, shape, limits, preferred)
     if shape.cores <= cluster.free.cores:
         if shape.kind and (crowded := clashes.slowed_on(cluster, shape.kind)):
             view = shunning(narrowed_by(views.of(shape, reserve=reserve), outlasted), crowded)
-            if parts := _place(cluster, request, view, preferred):
+            if parts := placed(view):
                 return parts
         if shape.can_freeze:
             view = narrowed_by(views.of(shape, frozen_if_need_be=True, reserve=reserve), outlasted)
-            parts = _place(cluster, request, view, preferred, one_node=True)
+            parts = placed(view, one_node=True)
             if parts or request.groups[0].count == 1:
                 return parts
         if shape.gpu_milli and cluster.frozen:
             view = narrowed_by(views.of(shape, reserve=reserve, overtake=False), outlasted)
-            if parts := _place(cluster, request, view, preferred):
+            if parts := placed(view):
                 return parts
         view = narrowed_by(views.of(shape, reserve=reserve), outlasted)
-        if parts := _place(cluster, request, view, preferred):
+        if parts := placed(view):
             return parts
     if shape.gpu_milli and cluster.policy.lend:
         return _by_reclaiming(
@@ -67,6 +73,7 @@ def start(
     by_node: dict[str, list[Part]] = defaultdict(list)
     for part in parts:
         by_node[part.node].append(part)
+    cluster.work += 100 + 80 * len(by_node)
     shares = []
     for name, here in by_node.items():
         node = cluster.nodes[name]
@@ -92,30 +99,32 @@ def start(
 
 def _place(
     cluster: Cluster,
-    request: Request,
-    view: View,
+    shape: Shape,
+    limits: Sequence[Sieve],
     preferred: Sequence[str],
+    view: View,
     *,
     one_node: bool = False,
 ) -> list[Part] | None:
     free = cluster.free
-    first = request.groups[0]
-    if len(free.with_cores) <= _FEW_ROOMS:
-        # On a busy cluster most tries fail, and counting finds that out sooner than ranking does.
-        smallest = first.cores * (first.count if one_node else 1)
-        rooms = (room for room in free.with_cores.values() if room.cores >= smallest)
-        chunks = [view(room).capacity(first) for room in rooms]
-        if (max(chunks, default=0) if one_node else sum(chunks)) < first.count:
-            return None
 
-    def candidates(group: Group, tightest_first: bool) -> Iterable[Room]:
-        rooms = free.candidates(group, tightest_first)
-        if not preferred:
-            return map(view, rooms)
-        liked = {name: free.rooms[name] for name in preferred if name in free.rooms}
-        return map(view, chain(liked.values(), (r for r in rooms if r.node not in liked)))
+    def candidates(group: Group, tightest_first: bool) -> Iterator[Room]:
+        nodes = EVERY_NODE
+        if group.gpus or not shape.gpu_milli:
+            together = tightest_first and not group.own_node
+            nodes = free.able(group, limits, alone=shape.alone, together=together)
+        if not nodes:
+            return
+        cluster.work += free.gaps_among(nodes)
+        rooms = free.candidates(group, tightest_first, nodes)
+        if preferred:
+            liked = {name: free.rooms[name] for name in preferred if name in free.rooms}
+            rooms = chain(liked.values(), (room for room in rooms if room.node not in liked))
+        for room in rooms:
+            cluster.work += 4
+            yield view(room)
 
-    return place(request, candidates, one_node=one_node)
+    return place(shape.request, candidates, one_node=one_node)
 
 
 def _by_reclaiming(
@@ -129,17 +138,35 @@ def _by_reclaiming(
 ) -> list[Part] | None:
     """Takes cores back one chunk at a time, each where it does least harm, until the job fits."""
     free = cluster.free
-    several = len(shape.request.groups) > 1
-    rooms = (free.with_cores if several else {}) | free.with_gpus
-    seen = {name: narrow(view(room), outlasted) for name, room in rooms.items()}
+    groups = shape.request.groups
+    first = next(group for group in groups if group.gpus)
+    able = free.able(first, [r.sieve(cluster) for r in outlasted], alone=shape.alone)
+    if not able or shape.alone:
+        return None
+    seen: dict[str, Room] = {}
+    if groups[1:]:
+        seen = {name: narrow(view(room), outlasted) for name, room in free.with_cores.items()}
     steps: list[tuple[float, str, int]] = []
     widened = views.with_reclaim(shape, view)
+    compared = chunks = 0
     for name, room in free.with_gpus.items():
-        if views.reclaimable(shape, room) and not any(name in r.spare for r in undisturbed):
-            steps += _steps(cluster, shape, seen[name], narrow(widened(room), outlasted), now)
+        if not groups[1:] and compared >= _MOST_NODES_COMPARED and chunks >= 2 * first.count:
+            break
+        if groups[1:] or free.is_among(name, able):
+            seen[name] = narrow(view(room), outlasted)
+            if views.reclaimable(shape, room) and not any(name in r.spare for r in undisturbed):
+                more = list(
+                    _steps(cluster, shape, seen[name], narrow(widened(room), outlasted), now)
+                )
+                steps += more
+                compared, chunks = compared + bool(more), chunks + len(more)
+    cluster.work += 20 * len(seen)
+    chunks = sum(room.capacity(first) for room in seen.values())
     for _, name, cores in sorted(steps):
+        chunks -= seen[name].capacity(first)
         seen[name] = seen[name].offering(max(cores, seen[name].cores), seen[name].memory_mib)
-        if parts := place(shape.request, in_order(list(seen.values()))):
+        chunks += seen[name].capacity(first)
+        if chunks >= first.count and (parts := place(shape.request, in_order([*seen.values()]))):
             return parts
     return None
 

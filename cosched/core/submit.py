@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from cosched.core import dependencies, gpu_choice
 from cosched.core.cluster import MAX_REMEMBERED_SHAPES, Cluster
 from cosched.core.errors import BadInputError, CoschedError
+from cosched.core.fleet import is_plain
 from cosched.core.job import Caller, Job, JobRecord, fill_obstacle
 from cosched.core.limits import cores_held
 from cosched.core.placement import by_size, place
@@ -29,10 +30,12 @@ def submit(
     record = JobRecord(cluster.next_number, caller.user, spec, now, "owner" if spec.hold else None)
     cluster.next_number += spec.numbers_taken
     job = cluster.jobs[record.number] = Job(record)
+    cluster.namesakes.add(job)
     cluster.save_job(job)
     observe(cluster, job)
     cluster.defer(job, now)
-    dependencies.attach(cluster, job, parents, now)
+    if spec.dependencies:
+        dependencies.attach(cluster, job, parents, now)
     cluster.queue.offer(job)
     return job
 
@@ -51,9 +54,9 @@ def vet(cluster: Cluster, spec: JobSpec, caller: Caller) -> JobSpec:
 def observe(cluster: Cluster, job: Job) -> None:
     """Let placement and the reserve learn what is being asked for."""
     request, array = job.spec.request, job.spec.array
-    for group in request.groups:
-        cluster.mix.observe(group)
     if job.wants_gpus:
+        for group in request.groups:
+            cluster.mix.observe(group)
         tasks = min(job.indices.bit_count(), (array and array.throttle) or job.indices)
         if cluster.reserve.observe(request, tasks, job.record.submitted_at):
             cluster.needs_reserve.clear()
@@ -62,10 +65,13 @@ def observe(cluster: Cluster, job: Job) -> None:
 def is_feasible(cluster: Cluster, request: Request) -> bool:
     """Whether the request fits once the cluster is empty and every node is back."""
     if request not in cluster.feasible:
-        pool = cluster.installed
-        rooms = pool.candidates if len(request.groups) == 1 else by_size(pool.rooms.values())
-        if place(request, rooms) is None:
+        if not cluster.fleet.might_hold(request):
             return False
+        if not is_plain(request):
+            pool = cluster.installed
+            rooms = pool.candidates if len(request.groups) == 1 else by_size(pool.rooms.values())
+            if place(request, rooms) is None:
+                return False
         if len(cluster.feasible) >= MAX_REMEMBERED_SHAPES:
             cluster.feasible.clear()
         cluster.feasible.add(request)
@@ -118,7 +124,7 @@ def _sized(cluster: Cluster, group: Group) -> Group:
         memory_mib = min(group.cores * cluster.memory_per_core_mib, MAX_MEMORY_MIB)
         group = replace(group, memory_mib=memory_mib)
     if group.gpus and group.gpu_memory_mib:
-        shares = map(group.milli_of, gpus_of_model(cluster.installed, group))
+        shares = map(group.milli_of, gpus_of_model(cluster.fleet.samples(), group))
         group = replace(group, gpu_milli=min([WHOLE_GPU, *shares]))
     return group
 

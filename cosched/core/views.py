@@ -1,15 +1,17 @@
 """How much of a node's room a job may have, once the reserve and frozen jobs are allowed for."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 
 from cosched.core import clashes
 from cosched.core.cluster import MAX_REMEMBERED_SHAPES, Cluster
-from cosched.core.placement import in_order, place
-from cosched.core.queue import Shape
+from cosched.core.fleet import is_plain
+from cosched.core.placement import place
 from cosched.core.request import WHOLE_GPU
 from cosched.core.room import Room
+from cosched.core.shape import Shape
+from cosched.core.sieve import Sieve
 
 View = Callable[[Room], Room]
 
@@ -27,7 +29,7 @@ class Views:
     @cached_property
     def ready(self) -> dict[str, int]:
         cluster = self._cluster
-        return cluster.reserve.choose(cluster.free.with_gpus.values(), cluster.ready_targets)
+        return cluster.reserve.choose(cluster.free, cluster.ready_targets)
 
     @cached_property
     def _lending(self) -> bool:
@@ -37,33 +39,38 @@ class Views:
         return cluster.policy.lend and not (wanted and wanted * WHOLE_GPU >= cluster.free.gpu_milli)
 
     @cached_property
-    def _open_cores(self) -> tuple[list[int], list[int]]:
-        """The cores that a CPU job may have on each node, with the reserve and without it."""
-        cluster, everything, unreserved = self._cluster, [], []
-        for name, room in cluster.free.with_cores.items():
-            if (cores := room.cores - room.owed_cores) > 0:
-                everything.append(cores)
-                if name in self.ready:
-                    cores -= self.idle_reserve(room, self.ready[name])[0]
-                if cores > 0:
-                    unreserved.append(cores)
-        return everything, unreserved
+    def _beside_reserve(self) -> tuple[Sieve, Sieve]:
+        """What a CPU job may have where something is kept idle: if it borrows, and if not."""
+        free, borrowing, other = self._cluster.free, [], []
+        for name in self.ready.keys() & free.with_cores.keys():
+            room = free.rooms[name]
+            kept_cores, kept_mib = self.idle_reserve(room, self.ready[name])
+            cores, memory_mib = room.cores - room.owed_cores, max(0, room.memory_mib - kept_mib)
+            if cores > 0 and (kept_cores or kept_mib):
+                other.append(room.offering(cores - kept_cores, memory_mib))
+                borrowing.append(room.offering(cores, memory_mib) if self._lending else other[-1])
+        self._cluster.work += 8 * len(other)
+        return free.sieve_of(borrowing), free.sieve_of(other)
 
-    def might_fit(self, shape: Shape, *, reserve: bool = True) -> bool:
-        """Quick, and never wrongly false."""
-        free = self._cluster.free
-        if shape.gpu_milli > free.gpu_milli:
+    def might_fit(self, shape: Shape, limits: Sequence[Sieve] = (), *, reserve: bool) -> bool:
+        """Quick, and never wrongly false. It is quicker without allowing for the reserve."""
+        free, groups = self._cluster.free, shape.request.groups
+        if shape.gpu_milli:
+            return shape.gpu_milli <= free.gpu_milli and all(
+                free.able(group, limits, alone=shape.alone) for group in groups if group.gpus
+            )
+        if shape.cores > free.cores:
             return False
-        if shape.alone:
-            return any(not room.jobs for room in free.with_cores.values())
-        if shape.gpu_milli or shape.cores > free.cores:
-            return bool(shape.gpu_milli)
-        everything, unreserved = self._open_cores
-        if shape.can_freeze and max(everything, default=0) >= shape.cores:
-            return True
-        group = shape.request.groups[0]
-        cores = unreserved if reserve and self._honours_reserve(shape) else everything
-        return sum([count // group.cores for count in cores]) >= group.count
+        for group in groups:
+            if not (nodes := free.able(group, limits, alone=shape.alone)):
+                return False
+            if reserve and free.any_has_gpus(nodes) and self._honours_reserve(shape):
+                borrowing, other = self._beside_reserve
+                if shape.can_freeze and free.able(group, (*limits, borrowing), together=True):
+                    return True
+                if not free.able(group, (*limits, other)):
+                    return False
+        return True
 
     def idle_reserve(self, room: Room, gpus: int) -> tuple[int, int]:
         """The cores and MiB that must stay free for these GPUs, beyond what is lent."""
@@ -134,16 +141,20 @@ class Views:
     def needs_reserve(self, shape: Shape) -> bool:
         """Whether the job could never run if each node kept even one GPU ready."""
         cluster, request = self._cluster, shape.request
+
+        def less_one_gpu(room: Room) -> Room:
+            if shape.gpu_milli > (len(room.hardware.gpus) - 1) * WHOLE_GPU:
+                return room
+            cores, memory_mib = cluster.reserve.for_one_gpu(room)
+            return room.offering(room.cores - cores, room.memory_mib - memory_mib)
+
         needs = cluster.needs_reserve.get(request)
         if needs is None:
             if len(cluster.needs_reserve) >= MAX_REMEMBERED_SHAPES:
                 cluster.needs_reserve.clear()
-            rooms = []
-            for room in cluster.installed.rooms.values():
-                cores, memory_mib = cluster.reserve.for_one_gpu(room)
-                if shape.gpu_milli > (len(room.hardware.gpus) - 1) * WHOLE_GPU:
-                    cores = memory_mib = 0
-                rooms.append(room.offering(room.cores - cores, room.memory_mib - memory_mib))
-            needs = request.exclusive or not place(request, in_order(rooms))
+            needs = request.exclusive or not cluster.fleet.might_hold(request, less_one_gpu)
+            if not (needs or is_plain(request)):
+                rooms = cluster.installed.rooms.values()
+                needs = not place(request, lambda _group, _tightest: map(less_one_gpu, rooms))
             cluster.needs_reserve[request] = needs
         return needs

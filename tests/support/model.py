@@ -12,7 +12,7 @@ from cosched.core.job import Caller, State, User
 from cosched.core.policy import Policy
 from cosched.core.request import Group, Request
 from cosched.core.restore import restore
-from cosched.core.schedule import schedule
+from cosched.core.schedule import WORK_PER_STAGE, schedule
 from cosched.core.slack import Harm, IdleGpu, Slack
 from cosched.core.spec import ArraySpec, Dependency, JobId, JobSpec
 from cosched.core.submit import submit
@@ -111,13 +111,21 @@ class Model:
     def settle(self):
         """Returns the orders that this step gave."""
         self.now += 1
-        schedule(self.cluster, self.now)
+        while self._pass_was_cut_short():
+            pass
         effects = self.cluster.take_effects()
         self.store.commit(effects, self._new_jobs)
         self._new_jobs = {}
         self.orders += effects.orders
         self.check()
         return effects.orders
+
+    def _pass_was_cut_short(self):
+        cluster, before = self.cluster, self.cluster.work
+        schedule(cluster, self.now)
+        return cluster.queue.releasing or (
+            cluster.queue.restless and cluster.work - before >= WORK_PER_STAGE
+        )
 
     def connect(self, name, offered=None, incarnation="first", inventory=None):
         inventory = inventory or Inventory()
@@ -223,5 +231,16 @@ class Model:
             assert cluster.free.rooms.get(name) == (node.room if node.state == "up" else None)
         everyone = [tenant for node in cluster.nodes.values() for tenant in node.tenants.values()]
         assert [entry[0] for entry in cluster.endings] == sorted(t.ends_at for t in everyone)
+        self._check_queue()
         assert set(cluster.frozen) == {tenant for tenant in everyone if tenant.frozen}
         assert cluster.free.cores == sum(room.cores for room in cluster.free.rooms.values())
+
+    def _check_queue(self):
+        queue, census, jobs = self.cluster.queue, self.cluster.census, self.cluster.jobs.values()
+        able = {job.number for job in jobs if job.next_to_start()}
+        lines = [line for each in queue.lines for line in each.values()]
+        assert able == queue.entries.keys() == {e.job.number for x in lines for e in x.entries}
+        held = sum((j.waiting if j.record.held_by else j.held).bit_count() for j in jobs)
+        pending = sum(job.waiting.bit_count() for job in jobs) - held
+        running = sum(job.running for job in jobs)
+        assert (census.pending, census.held, census.running) == (pending, held, running)
