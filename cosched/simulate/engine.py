@@ -78,11 +78,11 @@ def _cluster(nodes: dict[str, Hardware], policy: Policy) -> Cluster:
 class _Run:
     """A started job. It makes progress only while it is not frozen."""
 
-    def __init__(self, traced: TraceJob, task: Task, now: float) -> None:
+    def __init__(self, traced: TraceJob, task: Task, runtime_s: float, now: float) -> None:
         self.traced = traced
         self.task = task
         self.shares: tuple[Share, ...] = task.shares
-        self.left_s = traced.runtime_s
+        self.left_s = runtime_s
         self.since = now
         self.frozen = False
 
@@ -138,16 +138,26 @@ class Simulation:
             if not cluster.queue.restless:
                 return
 
-    def _submit(self, traced: TraceJob, now: float) -> None:
-        if traced.user not in self._callers:
-            self._callers[traced.user] = Caller(User(len(self._callers), traced.user), admin=True)
-        spec = JobSpec(
-            name="job",
+    def spec_of(self, traced: TraceJob) -> JobSpec:
+        """This and the next two are for `cosched.energy.simulation` to extend."""
+        return JobSpec(
+            name=traced.name or "job",
             request=traced.request,
             walltime_s=traced.walltime_s,
             no_freeze=traced.no_freeze,
             priority=traced.priority,
         )
+
+    def runtime_s(self, traced: TraceJob, task: Task) -> float:
+        return traced.runtime_s
+
+    def ended(self, traced: TraceJob, task: Task) -> None:
+        self._ended[traced.id] = task
+
+    def _submit(self, traced: TraceJob, now: float) -> None:
+        if traced.user not in self._callers:
+            self._callers[traced.user] = Caller(User(len(self._callers), traced.user), admin=True)
+        spec = self.spec_of(traced)
         try:
             job = submit(self.cluster, spec, self._callers[traced.user], {}, now)
         except BadInputError as error:
@@ -161,7 +171,8 @@ class Simulation:
             self._tell(order.node, Inventory(live=((attempt, "running"),)), now)
         elif attempt not in self._runs:
             _, task = self.cluster.task_of(attempt)
-            self._runs[attempt] = _Run(self._traced.pop(attempt.task.job), task, now)
+            traced = self._traced.pop(attempt.task.job)
+            self._runs[attempt] = _Run(traced, task, self.runtime_s(traced, task), now)
             self._expect_end(attempt)
             self._unreported.append((order.node, attempt))
 
@@ -188,7 +199,7 @@ class Simulation:
             return  # It was frozen after this end was expected.
         self._close_stretch(run, now)
         del self._runs[attempt]
-        self._ended[run.traced.id] = run.task
+        self.ended(run.traced, run.task)
         news = Inventory(ended=((attempt, Ending("exited", 0)),))
         for share in reversed(run.shares):
             self._tell(share.node, news, now)
