@@ -55,7 +55,7 @@ class Client:
 
     def submit(self, spec: JobSpec, payload: Payload) -> Submitted:
         check_understood(self._recent_pong(), spec, payload)
-        return self.deliver(calls.Submit(os.urandom(16).hex(), spec, payload))
+        return self.deliver(calls.Submit(calls.fresh_key(), spec, payload))
 
     def deliver(self, call: calls.Submit) -> Submitted:
         """Retries with the same key, so it makes one job."""
@@ -70,7 +70,7 @@ class Client:
         waiting: list[calls.Submit] = []
         while True:
             more = islice(unsent, _BATCH_JOBS - len(waiting))
-            waiting += [calls.Submit(os.urandom(16).hex(), *job) for job in more]
+            waiting += [calls.Submit(calls.fresh_key(), *job) for job in more]
             if not waiting:
                 return
             try:

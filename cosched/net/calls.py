@@ -1,5 +1,7 @@
 """What a command may ask the daemon. `views` has the answers."""
 
+import os
+import time
 from typing import Annotated, ClassVar, Literal, TypeVar
 
 import msgspec
@@ -26,6 +28,11 @@ PATIENCE_S = 20
 JobIds = Annotated[tuple[JobId, ...], Meta(max_length=PAGE)]
 Key = Annotated[str, Meta(min_length=1, max_length=64)]
 T = TypeVar("T")
+
+
+def fresh_key() -> str:
+    """For a submit. It starts with the time, so new keys share a page of the daemon's index."""
+    return f"{time.time_ns() >> 20:012x}{os.urandom(12).hex()}"
 
 
 class BusyError(UnreachableError):

@@ -11,7 +11,7 @@ import socket
 import struct
 import time
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 
 from cosched.core.errors import BadInputError, CoschedError, UnreachableError
@@ -26,6 +26,7 @@ USER_CONNECTIONS = 4096
 STALL_S = 60
 _CREDENTIALS = struct.Struct("iII")
 _ACCEPTS_PER_TURN = 256
+_NAMES_KEPT_S = 1
 
 
 def user_of(uid: int) -> User:
@@ -33,6 +34,12 @@ def user_of(uid: int) -> User:
         return User(uid, pwd.getpwuid(uid).pw_name)
     except KeyError:
         return User(uid, str(uid))
+
+
+@lru_cache(maxsize=1024)
+def _named(uid: int, _moment: int) -> User:
+    """A directory service may be slow."""
+    return user_of(uid)
 
 
 class Connection:
@@ -45,6 +52,7 @@ class Connection:
         self._server = server
         self._received = bytearray()
         self._unsent = memoryview(b"")
+        self._writing = False
         self._held_bytes = 0
 
     def reply(self, reply: Reply) -> None:
@@ -81,16 +89,20 @@ class Connection:
         if not self._unsent:
             self._unsent = memoryview(b"")  # An empty slice would keep the whole answer alive.
             self.hold(0)
-        self._server.watch(self, selectors.EVENT_WRITE if self._unsent else selectors.EVENT_READ)
+        if self._writing != bool(self._unsent):
+            self._writing = not self._writing
+            self._server.watch(
+                self, selectors.EVENT_WRITE if self._unsent else selectors.EVENT_READ
+            )
 
     def read(self) -> bytes | None:
         """The call, once all of it has come."""
         try:
-            data = self.stream.recv(1 << 18)
+            data = self._server.receive_from(self.stream)
         except BlockingIOError:
             return None
         except OSError:
-            data = b""
+            data = memoryview(b"")
         if not data or self.awaits_answer or self._unsent:
             self._server.drop(self)
             return None
@@ -134,6 +146,7 @@ class LocalServer:
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._connections: set[Connection] = set()
         self._swept_at = 0.0
+        self._buffer = memoryview(bytearray(1 << 18))
         self.memory = Allowance(USER_BYTES, TOTAL_BYTES, always=1 << 20)
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._slots = Allowance(min(USER_CONNECTIONS, descriptors // 4), descriptors // 2, always=8)
@@ -147,7 +160,8 @@ class LocalServer:
         for key, events in self._selector.select(0):
             connection: Connection | None = key.data
             if connection is None:
-                self._accept()
+                # Its call has usually come with it, and need not wait for another turn.
+                calls += [(new, call) for new in self._accept() if (call := new.read()) is not None]
             elif events & key.events & selectors.EVENT_WRITE:
                 connection.write()
             elif (call := connection.read()) is not None:
@@ -158,6 +172,10 @@ class LocalServer:
                 stalled.awaits_answer = False
                 self.drop(stalled)
         return calls
+
+    def receive_from(self, stream: socket.socket) -> memoryview:
+        """Good until the next. A fresh buffer of this size would be mapped anew each time."""
+        return self._buffer[: stream.recv_into(self._buffer)]
 
     def watch(self, connection: Connection, events: int) -> None:
         self._selector.modify(connection.stream, events, connection)
@@ -178,18 +196,21 @@ class LocalServer:
         self._listener.close()
         self._selector.close()
 
-    def _accept(self) -> None:
-        named = cache(user_of)  # A directory service may be slow.
+    def _accept(self) -> list[Connection]:
+        accepted = []
+        moment = int(time.monotonic() / _NAMES_KEPT_S)
         with suppress(OSError):
             for _ in range(_ACCEPTS_PER_TURN):
                 stream, _ = self._listener.accept()
                 stream.setblocking(False)
                 peer = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
                 uid = _CREDENTIALS.unpack(peer)[1]
-                connection = Connection(self, stream, named(uid))
+                connection = Connection(self, stream, _named(uid, moment))
                 self._selector.register(stream, selectors.EVENT_READ, connection)
                 if self._slots.take(uid, 1):
                     self._connections.add(connection)
+                    accepted.append(connection)
                 else:
                     most = f"a user may have {self._slots.each} at most"
                     connection.refuse(BusyError(f"too many commands are connected; {most}"))
+        return accepted

@@ -4,6 +4,7 @@ Only the leader listens for agents and gateways, which is how they find it.
 """
 
 import logging
+import select
 import time
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -28,6 +29,9 @@ log = logging.getLogger(__name__)
 
 # A snapshot of the state that lacks more than this much is refused by every agent.
 EPOCH_S = 30
+# A program that submits in a loop is back within this. Agents' news then shares the commit of its
+# next job, and does not keep that job waiting behind a commit of its own.
+_NEXT_SUBMIT_MS = 1
 
 
 class Leader:
@@ -54,13 +58,19 @@ class Leader:
             for source in {source for source, _ in poller.sockets} - others:
                 stack.callback(poller.unregister, source)
             self._router = router
+            self._next_command = select.poll()
+            self._next_command.register(local.fileno(), select.POLLIN)
             self.close = stack.pop_all().close
         log.info("serving %s and %s, in epoch %d", settings.listen, settings.socket, store.epoch)
         if store.doubt:
             log.warning("no node is served and no job accepted: %s", store.doubt)
 
     def turn(self) -> bool:
-        return self.server.turn()
+        more = self.server.turn()
+        if self.server.took_submit and not more:
+            self._next_command.poll(_NEXT_SUBMIT_MS)
+            return True
+        return more
 
     def tick(self) -> None:
         try:

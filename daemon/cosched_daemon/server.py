@@ -82,6 +82,8 @@ class Server:
         """`config` is the file that a reload reads."""
         self.settings = settings
         self.rebuilds = 0
+        # Whether the last turn answered a submit on the daemon's own socket.
+        self.took_submit = False
         self._config = config
         self._store = store
         self._router = router
@@ -127,6 +129,7 @@ class Server:
         now = time.time()
         changes = Changes(self._cluster, self._store, self.settings, self._quota, self._sessions)
         handled: list[_Handled] = []
+        self.took_submit = False
         try:
             self._hear_peers(now)
             for connection, data in self._local.receive():
@@ -167,6 +170,7 @@ class Server:
             else:
                 entry.succeeded(self._refusals)
             incoming.asker.reply(outcome)
+            self.took_submit |= entry.action == "submit" and incoming.via is None
 
     def _fail(self, handled: list[_Handled], cause: str) -> None:
         failed = []

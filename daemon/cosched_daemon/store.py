@@ -137,13 +137,13 @@ class Store:
         if ended := [job for _, job in jobs if job.ended_at is not None]:
             self.endings.add(ended)
             self.payloads.remove([job.number for job in ended])
-        tasks = effects.tasks.values()
-        write(_PUT_TASK, ((t.id.job, t.id.task or 0, t.state.value, _encode(t)) for t in tasks))
-        usage = effects.usage.items()
-        write(_PUT_NAMED.format("usage"), ((name, _encode(record)) for name, record in usage))
-        nodes = effects.nodes.items()
-        write(_PUT_NAMED.format("nodes"), ((name, _encode(node)) for name, node in nodes if node))
-        write("DELETE FROM nodes WHERE name = ?", ((name,) for name, node in nodes if not node))
+        if tasks := effects.tasks.values():
+            write(_PUT_TASK, [(t.id.job, t.id.task or 0, t.state.value, _encode(t)) for t in tasks])
+        if usage := effects.usage.items():
+            write(_PUT_NAMED.format("usage"), [(name, _encode(record)) for name, record in usage])
+        if nodes := effects.nodes.items():
+            write(_PUT_NAMED.format("nodes"), [(name, _encode(n)) for name, n in nodes if n])
+            write("DELETE FROM nodes WHERE name = ?", [(name,) for name, n in nodes if not n])
 
     def advance_epoch(self) -> None:
         """If anything has changed. Agents that hear of it refuse every earlier snapshot."""

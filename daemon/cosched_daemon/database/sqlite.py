@@ -25,12 +25,16 @@ class Sqlite:
             self._connection = sqlite3.connect(uri, isolation_level=None, uri=True)
 
     def execute(self, statement: str, *values: object) -> list[Row]:
-        with self._errors():
+        try:
             return self._connection.execute(statement, values).fetchall()
+        except sqlite3.Error as error:
+            raise self._failure(error) from None
 
     def execute_many(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
-        with self._errors():
+        try:
             self._connection.executemany(statement, rows)
+        except sqlite3.Error as error:
+            raise self._failure(error) from None
 
     def scan(self, query: str) -> Iterator[list[Row]]:
         with self._errors():
@@ -64,6 +68,8 @@ class Sqlite:
     def prepare(self) -> None:
         self.execute("PRAGMA journal_mode = WAL")
         self.execute("PRAGMA synchronous = FULL")
+        # The log cannot be reused while a backup reads, and would stay as large as it grew.
+        self.execute(f"PRAGMA journal_size_limit = {64 << 20}")
 
     def close(self) -> None:
         self._connection.close()
@@ -78,13 +84,16 @@ class Sqlite:
             yield
             self.execute("COMMIT")
         finally:
-            with self._errors():
-                self._connection.rollback()
+            if self._connection.in_transaction:
+                self.execute("ROLLBACK")
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
         try:
             yield
         except sqlite3.Error as error:
-            who = "" if self._id == _BACKUP_ID else "the daemon "
-            raise StoreError(f"{who}cannot use {self.name}: {error}") from None
+            raise self._failure(error) from None
+
+    def _failure(self, error: sqlite3.Error) -> StoreError:
+        who = "" if self._id == _BACKUP_ID else "the daemon "
+        return StoreError(f"{who}cannot use {self.name}: {error}")
