@@ -3,6 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test test-gpu test-vm test-clients lint bench-stranding bench-founding bench-guard clean
 .PHONY: test-faults test-soak fuzz bench-failover bench bench-workflow bench-energy bench-projection
+.PHONY: bench-elastic
 
 demo: .venv/.demo
 	$(BIN)/cosched demo
@@ -30,6 +31,10 @@ fuzz: .venv/.test
 
 bench-failover: .venv/.test
 	$(BIN)/python tests/failover/measure.py $(ARGS)
+
+# This one needs root, and Slurm.
+bench-elastic: .venv/.test
+	$(BIN)/python tests/elastic/measure.py
 
 # Unmodified workflow tools, through the shims.
 test-clients: .venv-clients/.clients
