@@ -1,22 +1,28 @@
 """cosched status."""
 
-from collections.abc import Iterator
-from fnmatch import fnmatchcase
+import fnmatch
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from cosched.cli.arguments import Parser
-from cosched.cli.occupancy import declines_fillers, occupancy
+from cosched.cli.node_notes import declines_fillers
+from cosched.cli.occupancy import MOST_ROWS, occupancy
 from cosched.cli.output import print_json, printable
 from cosched.cli.table import align, expand_names, known, known_size, paint, screen_width, shorten
-from cosched.client import Client
+from cosched.client import Client, TooOldError
 from cosched.core.errors import BadInputError
 from cosched.core.units import format_size, plural
 from cosched.cpu_list import format_cpu_list
-from cosched.net.views import NodeJobView, NodeView
+from cosched.net.overview import BriefNodes, NodeBrief, Overview
+from cosched.net.views import ClusterView, NodeJobView, NodeView
+from cosched.spelling import hint
 from cosched.usage import JobUsage
 
 _MOST_IN_DETAIL = 8
+
+Named = TypeVar("Named", NodeBrief, NodeView)
 
 
 def status(argv: list[str]) -> None:
@@ -30,25 +36,45 @@ def status(argv: list[str]) -> None:
     parser.flag("-a", "--all", help="a row for each node, however many there are")
     parser.flag("--json", help="print everything that is known")
     arguments = parser.parse_intermixed_args(argv)
-    patterns = expand_names(arguments.nodes)
-    view = Client().status()
-    for pattern in patterns:
-        if not any(fnmatchcase(node.name, pattern) for node in view.nodes):
-            raise BadInputError(f"no node matches {pattern!r}; `cosched status` lists them")
-    if patterns:
-        chosen = (n for n in view.nodes if any(fnmatchcase(n.name, p) for p in patterns))
-        view = replace(view, nodes=tuple(chosen))
+    patterns, client = expand_names(arguments.nodes), Client()
+    if not patterns and (arguments.json or arguments.all):
+        view, briefs = client.status(), None
+    else:
+        view, briefs = _chosen(client, patterns, may_group=not (arguments.json or arguments.all))
     if arguments.json:
         print_json(view)
         return
-    lines = occupancy(view, screen_width(), every_node=arguments.all)
-    if patterns and len(view.nodes) <= _MOST_IN_DETAIL:
-        lines += [line for node in view.nodes for line in _details(node)]
+    lines = occupancy(view, screen_width(), every_node=arguments.all, briefs=briefs)
+    if patterns and not briefs and len(view.nodes) <= _MOST_IN_DETAIL:
+        lines += [line for node in view.nodes for line in ("", *about(node), *_job_rows(node))]
     print("\n".join(lines))
 
 
-def _details(node: NodeView) -> Iterator[str]:
-    yield ""
+def _chosen(
+    client: Client, patterns: list[str], *, may_group: bool
+) -> tuple[ClusterView, Sequence[NodeBrief] | None]:
+    """Nodes that will be grouped come only as briefs, which cost the daemon far less."""
+    try:
+        briefs = _matching(client.call(BriefNodes(), Overview).nodes, patterns)
+    except TooOldError:
+        view = client.status()
+        return replace(view, nodes=tuple(_matching(view.nodes, patterns))), None
+    if may_group and len(briefs) > MOST_ROWS:
+        return client.status(nodes=()), briefs
+    return client.status(nodes=tuple(node.name for node in briefs)), None
+
+
+def _matching(nodes: Sequence[Named], patterns: list[str]) -> Sequence[Named]:
+    names, chosen = {node.name for node in nodes}, set()
+    for pattern in patterns:
+        if not (found := [pattern] if pattern in names else fnmatch.filter(names, pattern)):
+            advice = hint(pattern, names, "`cosched status` lists them")
+            raise BadInputError(f"no node matches {pattern!r}{advice}")
+        chosen.update(found)
+    return [node for node in nodes if node.name in chosen] if patterns else nodes
+
+
+def about(node: NodeView) -> Iterator[str]:
     yield (
         f"{paint(node.name, 'bold')}: {plural(node.cores, 'core')} on {node.physical_cores} "
         f"physical, {plural(node.numa_nodes, 'NUMA node')}{', emulated' * node.emulated}"
@@ -59,7 +85,6 @@ def _details(node: NodeView) -> Iterator[str]:
         yield f"Held but idle, and open to fillers: {plural(node.cores_idle, 'core')}"
     for kind, (allocated, installed) in node.devices.items():
         yield f"{kind}: {allocated} of {installed} allocated"
-    index_of = {gpu.uuid: index for index, gpu in enumerate(node.gpu_devices)}
     if node.gpu_devices:
         rows = [["GPU", "MODEL", "ALLOC", "USED", "MEMORY", "POWER", "NEAR CORES"]]
         rows += [
@@ -74,7 +99,11 @@ def _details(node: NodeView) -> Iterator[str]:
             ]
             for index, gpu in enumerate(node.gpu_devices)
         ]
-        yield from align(rows, "<<>>>><")
+        yield from ("", *align(rows, "<<>>>><"))
+
+
+def _job_rows(node: NodeView) -> Iterator[str]:
+    index_of = {gpu.uuid: index for index, gpu in enumerate(node.gpu_devices)}
     if node.jobs:
         rows = [["JOB", "NAME", "USER", "CORE IDS", "USED", "GPUS", "USED", "MEMORY", "USED"]]
         for job in node.jobs:
@@ -93,7 +122,7 @@ def _details(node: NodeView) -> Iterator[str]:
                     known_size(usage.memory_mib),
                 ]
             )
-        yield from align(rows, "<<<<><>>>")
+        yield from ("", *align(rows, "<<<<><>>>"))
 
 
 def _core_ids(job: NodeJobView) -> str:

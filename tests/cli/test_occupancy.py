@@ -115,4 +115,4 @@ def test_a_large_clusters_idle_gpus_take_a_few_lines(model):
     gpus = [{"idle_s": 300}, {}, {"foreign_memory_mib": 5120}]
     lines = with_slack(model, gpus, nodes=500, fillers_pending=1)
     assert (len(lines) <= 24, max(map(len, lines)) <= 80) == (True, True)
-    assert "496 more with idle GPUs; name some nodes to see theirs." in lines
+    assert "500 GPUs held but idle: n[1-500]" in lines
