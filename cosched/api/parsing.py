@@ -88,7 +88,7 @@ class Parser:
 
 
 def _program(options: Mapping[str, Any], cwd: bytes) -> tuple[list[str], list[str], bytes | None]:
-    """The words that say what runs, its arguments, and its script, which may change between jobs."""
+    """The words that say what runs, its arguments, and its script as that is now."""
     command, script, shell, args = map(options.get, ("command", "script", "shell", "args"))
     if sum(each is not None for each in (command, script, shell)) != 1:
         raise BadInputError("give one of a command, script= and shell=")

@@ -8,25 +8,20 @@ import pytest
 from msgspec.structs import replace
 
 import cosched
-from cosched.core.attempt import Ending, Inventory
-from cosched.core.job import State
 from cosched.core.spec import JobId
-from cosched.net import link
 from cosched.net.feed import FeedPage, FollowJobs
 from cosched_daemon.parts import feed
-from cosched_daemon.server import Server
-from operations.bench import Bench
-from support.model import ADA, BOB, array, request
+from operations.staged import Staged
+from support.model import BOB, array, request
 
 
 class Quiet(Exception):
     """Nothing more will happen, and the follower has seen all."""
 
 
-class World(Bench):
+class World(Staged):
     def __init__(self, folder, settings=""):
         super().__init__(folder, settings)
-        self.connect("n1")
         self.steps = iter(())
         self.lag = lambda: 0
         self.api = cosched.Client(folder / "unused")
@@ -45,27 +40,6 @@ class World(Bench):
                     raise Quiet
             if replies:
                 return replies[0].unwrap(answer)
-
-    def restart(self):
-        old = self.server
-        old.close()
-        self.server = Server(old.settings, self.store, self.wire, old._local, self.config)
-        self.connect("n1", report=link.Report(Inventory()))
-
-    def running(self):
-        tasks = (task for job in self.cluster.jobs.values() for task in job.live.values())
-        return [task for task in tasks if task.state is State.RUNNING]
-
-    def finish(self, tasks, exit_code=0):
-        ended = tuple((task.attempt, Ending("exited", exit_code)) for task in tasks)
-        self.hear("n1", link.Report(Inventory(ended=ended)))
-
-    def add_as(self, caller, **fields):
-        self.user = caller.user
-        try:
-            return self.add(**fields)
-        finally:
-            self.user = ADA.user
 
 
 @pytest.fixture
@@ -109,12 +83,8 @@ def test_each_step_of_a_job_is_told_in_order(world):
 
 
 def test_a_freeze_is_told(world):
-    for _ in range(4):
-        world.add(request=request(cores=2))
-    live = tuple((task.attempt, "running") for task in world.running())
-    world.hear("n1", link.Report(Inventory(live=live)))
     events = world.api.events()
-    world.add(request=request(cores=2, gpus=1))
+    world.freeze_one()
     assert "frozen" in dict(steps(events)).values()
 
 

@@ -1,0 +1,42 @@
+"""cosched top."""
+
+import os
+import sys
+
+from cosched.cli.arguments import Parser
+from cosched.client import Client
+from cosched.core.errors import BadInputError
+from cosched.net.overview import MapNodes, NodeMap
+
+_INTERVALS_S = 0.2, 3600
+
+
+def top(argv: list[str]) -> int:
+    parser = Parser(
+        "cosched top",
+        "Watch each node's cores and GPUs by job, beside their measured use, and the queue.\n"
+        "Open a job and its log, or cancel it. ? lists the keys and the letters.",
+        "cosched top\ncosched top ada\ncosched top --interval 10 stranded",
+    )
+    parser.add_argument(
+        "words", nargs="*", metavar="WORD", help="only nodes and jobs that match each word"
+    )
+    parser.add_argument(
+        "-d", "--interval", type=float, default=2, metavar="SECONDS", help="between updates (2)"
+    )
+    arguments = parser.parse_intermixed_args(argv)
+    least_s, most_s = _INTERVALS_S
+    if not least_s <= arguments.interval <= most_s:
+        raise BadInputError(f"--interval takes from {least_s} to {most_s} seconds")
+    streams = sys.stdin, sys.stdout, sys.stderr
+    if os.environ.get("TERM") == "dumb" or not all(each and each.isatty() for each in streams):
+        raise BadInputError(
+            "top needs a terminal (over ssh, use -t); `cosched status` and `jobs` print text"
+        )
+    client = Client()
+    client.call(MapNodes(()), dict[str, NodeMap])
+    from cosched.top.app import Top
+
+    app = Top(client, " ".join(arguments.words), arguments.interval)
+    app.run()
+    return app.return_code or 0
