@@ -106,12 +106,12 @@ class Feed(Part):
         return Cursor(self.host.store.cluster_id[:8], self._spell, position, at)
 
     def _transition(self, changed: Changed, now: float) -> Transition:
-        record, job_id, state, reason, exit_code, in_bulk = changed
+        record, job_id, _, state, reason, exit_code, in_bulk = changed
         if state is None:
             whole = self.host.views(Caller(record.owner), now).one(job_id)
             state, reason, exit_code = whole.state, whole.reason, whole.exit_code
         user, name = record.owner.name, record.spec.name
-        return Transition(self._end, now, job_id, user, name, state, reason, exit_code, in_bulk)
+        return Transition(self._end, now, job_id, user, name, state, reason, exit_code, in_bulk > 0)
 
     def _page(self, position: int, user: str | None, now: float) -> FeedPage:
         start = position - self._first

@@ -1,0 +1,1 @@
+"""Prometheus's metrics. The loop counts and surveys; threads serve what it last published."""

@@ -1,0 +1,104 @@
+"""Adds up the nodes and the jobs, in steps that the loop can stop between.
+
+On a large cluster the steps span several seconds, so the sums are not of one instant.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from cosched.cli.marks import LETTERS, shown
+from cosched.core.cluster import Cluster
+from cosched.core.job import Job, State
+from cosched.core.policy import DEFAULT_QUEUE
+from cosched.net.overview import NodeBrief
+from cosched.usage import GpuUsage
+from cosched_daemon.job_views import waiting_counts
+from cosched_daemon.node_briefs import Briefs
+from cosched_daemon.part import Host
+
+_JOBS_A_STEP = 100
+
+
+@dataclass(slots=True)
+class Survey:
+    """The loop does not touch one again once it is whole."""
+
+    began_at: float
+    nodes: Counter[str] = field(default_factory=Counter)
+    emulated_nodes: int = 0
+    # By letter, and by model and letter.
+    cores: Counter[str] = field(default_factory=Counter)
+    gpus: Counter[tuple[str, str]] = field(default_factory=Counter)
+    cores_allocated: int = 0
+    gpus_allocated: float = 0
+    memory_mib: int = 0
+    memory_allocated_mib: int = 0
+    # The measurements that are known, one for each node or GPU.
+    cores_used: list[float] = field(default_factory=list)
+    memory_used_mib: list[int] = field(default_factory=list)
+    gpu_percents: list[float] = field(default_factory=list)
+    gpu_power_w: list[float] = field(default_factory=list)
+    # By queue: the configured ones, and any other that a job is in.
+    jobs: dict[str, Counter[State]] = field(default_factory=lambda: defaultdict(Counter))
+    longest_wait_s: dict[str, float] = field(default_factory=dict)
+    # By user.
+    user_cores: Counter[str] = field(default_factory=Counter)
+    user_gpu_milli: Counter[str] = field(default_factory=Counter)
+
+    def steps(self, host: Host, briefs: Briefs) -> Iterator[None]:
+        cluster = host.cluster
+        for brief in briefs.of(briefs.names()):
+            self._add_node(host, brief)
+            yield
+        self.jobs |= {queue: Counter() for queue in (DEFAULT_QUEUE, *cluster.policy.queues)}
+        self._add_running(cluster)
+        jobs = list(cluster.jobs.values())
+        for start in range(0, len(jobs), _JOBS_A_STEP):
+            for job in jobs[start : start + _JOBS_A_STEP]:
+                self._add_job(job)
+            yield
+
+    def _add_node(self, host: Host, node: NodeBrief) -> None:
+        self.nodes[node.state] += 1
+        self.emulated_nodes += node.emulated
+        letters = shown(node.core_map, node.state)
+        for letter in LETTERS.keys() & letters:
+            self.cores[letter] += letters.count(letter)
+        self.cores_allocated += node.cores_allocated
+        self.gpus_allocated += node.gpus_allocated
+        self.memory_mib += node.memory_mib
+        self.memory_allocated_mib += node.memory_allocated_mib
+        if node.cores_used is not None:
+            self.cores_used.append(node.cores_used)
+        if node.memory_used_mib is not None:
+            self.memory_used_mib.append(node.memory_used_mib)
+        session = host.sessions.by_node.get(node.name)
+        gpus = host.cluster.nodes[node.name].record.hardware.gpus
+        for gpu, letter in zip(gpus, shown(node.gpu_map, node.state), strict=True):
+            self.gpus[gpu.model, letter] += 1
+            usage = (session and session.usage.gpus.get(gpu.uuid)) or GpuUsage()
+            if usage.utilisation_percent is not None:
+                self.gpu_percents.append(usage.utilisation_percent)
+            if usage.power_w is not None:
+                self.gpu_power_w.append(usage.power_w)
+
+    def _add_running(self, cluster: Cluster) -> None:
+        for tenant in cluster.frozen:
+            counts = self.jobs[tenant.job.spec.queue or DEFAULT_QUEUE]
+            counts.update({State.FROZEN: 1, State.RUNNING: -1})
+        for key, cores in cluster.cores_in_queue.items():
+            if cores:
+                self.user_cores[key[0]] += cores
+                self.user_gpu_milli[key[0]] += cluster.gpus_in_queue[key]
+
+    def _add_job(self, job: Job) -> None:
+        queue = job.spec.queue or DEFAULT_QUEUE
+        counts, (pending, held) = self.jobs[queue], waiting_counts(job)
+        counts[State.RUNNING] += job.running
+        counts[State.PENDING] += pending
+        counts[State.HELD] += held
+        wait_s = self.began_at - max(job.record.submitted_at, job.spec.begin_at or 0)
+        unstarted = pending and job.record.started_at is None
+        if unstarted and wait_s > self.longest_wait_s.get(queue, 0) and job.next_to_start():
+            self.longest_wait_s[queue] = wait_s
