@@ -85,7 +85,7 @@ def _parse(fields: list[bytes]) -> list[bytes]:
         raise Declined("there is more to it than one call")
     spec, payload = submission.spec, submission.payload
     check_understood(_reply(pong).unwrap(Pong), spec, payload)
-    call = calls.Submit(os.urandom(16).hex(), spec, payload)
+    call = calls.Submit(calls.fresh_key(), spec, payload)
     manner = Manner.of(submission, _COMMANDS[command])
     return [wire.SEND, msgspec.msgpack.encode(call), msgspec.msgpack.encode(manner)]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 from cosched.cli.arguments import Parser
-from cosched.cli.listing import Listed, json_pieces, no_collection
+from cosched.cli.listing import Listed, json_pieces
 from cosched.cli.outcome import EMULATED, detail
 from cosched.cli.output import say
 from cosched.cli.table import (
@@ -36,7 +36,6 @@ _COLOURS = {
 }
 
 
-@no_collection()
 def jobs(argv: list[str]) -> int:
     parser = Parser(
         "cosched jobs",

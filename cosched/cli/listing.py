@@ -1,8 +1,7 @@
 """What the commands that list thousands of jobs share."""
 
-import gc
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
 
@@ -19,16 +18,6 @@ Listed = JobBrief | JobView
 
 _PATHS = ("command", "workdir", "stdout", "stderr")
 _CHUNK_ROWS = 500
-
-
-@contextmanager
-def no_collection() -> Iterator[None]:
-    """Rows hold no cycles, and searching them for some takes longer than printing them."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def in_chunks(rows: Iterable[T]) -> Iterator[list[T]]:

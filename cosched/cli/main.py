@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 # As a shell reports death by SIGINT and by SIGPIPE.
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 # Scripts call these in loops, and they leave nothing to clean up.
-_HASTY = {"submit", "qsub", "sbatch", "jobs", "qstat", "squeue", "sacct"}
+_SUBMITS = ("submit", "qsub", "sbatch")
+_LISTS = ("jobs", "qstat", "squeue", "sacct")
 
 # Each command's module, in which the function of its name takes the arguments, and its summary.
 SECTIONS = {
@@ -70,11 +71,26 @@ def main() -> int:
 
 def run_program(program: str, run: "Run", argv: list[str]) -> int:
     """For a process that ends with this."""
+    name = argv[0] if program == "cosched" and argv else program
+    if name in _LISTS:
+        _prepare_to_list()
     status = guarded(program, run, argv)
-    if status == 0 and _HASTY.intersection(argv[:1] if program == "cosched" else [program]):
+    if status == 0 and name in _SUBMITS + _LISTS:
         # All is flushed. Taking the interpreter apart would be a tenth of a submit's time.
         os._exit(0)
     return status
+
+
+def _prepare_to_list() -> None:
+    import gc
+
+    # Rows hold no cycles, and the search for some would take as long as printing them.
+    gc.disable()
+    # msgspec needs nothing of this, but imports it if it is installed: a tenth of a list's time.
+    if "typing_extensions" not in sys.modules:
+        sys.modules["typing_extensions"] = None  # type: ignore[assignment]
+        __import__("msgspec")
+        del sys.modules["typing_extensions"]
 
 
 def guarded(program: str, run: "Run", argv: list[str]) -> int:

@@ -7,7 +7,7 @@ from typing import cast
 
 from cosched.cli.arguments import Parser
 from cosched.cli.control import report
-from cosched.cli.listing import Listed, no_collection
+from cosched.cli.listing import Listed
 from cosched.client import Client
 from cosched.compat import pbs_records, pbs_tables
 from cosched.compat.common import VERSION, clock, current_queues, items
@@ -62,7 +62,6 @@ def _parser() -> Parser:
     return parser
 
 
-@no_collection()
 def qstat(argv: list[str]) -> int:
     arguments = _parser().parse_intermixed_args(argv)
     client = Client()

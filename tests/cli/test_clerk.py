@@ -254,3 +254,13 @@ def test_only_the_surroundings_look_at_the_machine():
     for path in Path(jobscript.__file__).parent.glob("*.py"):
         if path.stem not in ("surroundings", "script"):
             assert not re.search(looks, re.sub(pure, "", path.read_text())), path.name
+
+
+def test_a_gateway_has_a_clerk_too(site, monkeypatch, capsys):
+    site.init("allow_root_jobs = true").join("n1", '[emulate]\ncores = 2\nmemory = "4G"')
+    site.join("login", role="gateway")
+    monkeypatch.delenv("COSCHED_HOME", raising=False)
+    monkeypatch.setenv("COSCHED_SOCKET", str(next((site.root / "login").rglob("gateway.sock"))))
+    run = Submitter(monkeypatch, capsys)
+    eventually(lambda: run("sbatch -H --wrap true")[0] == 0, "the gateway's connection")
+    assert not run.fell_back

@@ -13,7 +13,7 @@ from functools import cache, partial
 
 from msgspec import Struct
 
-from cosched.cli.listing import Listed, no_collection
+from cosched.cli.listing import Listed
 from cosched.client import Client
 from cosched.compat.common import node_count
 from cosched.compat.slurm import reports, words
@@ -212,7 +212,6 @@ def _parser() -> SlurmParser:
     return parser
 
 
-@no_collection()
 def sacct(argv: list[str]) -> int:
     arguments = _parser().read(argv)
     if arguments.helpformat:

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable
 
-from cosched.cli.listing import no_collection
 from cosched.client import Client
 from cosched.compat.common import node_count
 from cosched.compat.slurm import formats, words
@@ -126,7 +125,6 @@ def _parser() -> SlurmParser:
     return parser
 
 
-@no_collection()
 def squeue(argv: list[str]) -> int:
     arguments = _parser().read(argv)
     if arguments.helpformat:

@@ -1,0 +1,3 @@
+#!/bin/sh
+#SBATCH --ntasks=2 --time=5
+true
