@@ -3,12 +3,14 @@
 import os
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Literal, TypeVar
 
 import msgspec
+from msgspec import Raw
 from msgspec.structs import replace
 
 from cosched.core.alteration import Alteration
@@ -35,7 +37,6 @@ OUTAGE_S = 600
 _PONG_GOOD_S = 1
 # About what the daemon takes in one slice of its time.
 _BATCH_JOBS, _BATCH_BYTES = 128, 4 << 20
-_REPLY = msgspec.msgpack.Decoder(calls.Reply)
 
 
 class TooOldError(CoschedError):
@@ -179,12 +180,9 @@ class Client:
         since: float | None = None,
     ) -> Iterator[JobView]:
         """By number. `since` is a Unix time, and leaves out the jobs that ended before it."""
-        if (user, name, since) == (None, None, None):
-            yield from self._all_jobs(ended_too)
-            return
         try:
             call = calls.FindJobs(0, ended_too, _sendable(user), _sendable(name), since)
-            yield from self._found(call, tuple[list[JobView], int | None])
+            yield from self._found(call, list[JobView])
         except TooOldError:
             for job in self._all_jobs(ended_too):
                 recent = since is None or job.ended_at is None or job.ended_at >= since
@@ -202,7 +200,7 @@ class Client:
         """As `jobs`, and far quicker."""
         call = calls.FindBriefs(0, ended_too, _sendable(user), _sendable(name), since)
         try:
-            yield from self._found(call, tuple[list[JobBrief], int | None])
+            yield from self._found(call, list[JobBrief])
         except TooOldError:
             jobs = self.jobs(ended_too=ended_too, user=user, name=name, since=since)
             yield from map(JobBrief.of, jobs)
@@ -224,11 +222,18 @@ class Client:
                 if not (waits or old or (octet < len(dropped) and dropped[octet] >> bit & 1)):
                     yield JobBrief.of(task)
 
-    def _found(self, call: calls.FindJobs, answer: type[tuple[list[T], int | None]]) -> Iterator[T]:
-        after: int | None = 0
+    def _found(self, call: calls.FindJobs, answer: type[list[T]]) -> Iterator[T]:
+        """The daemon makes the next page while this one is decoded and used."""
+        page, after = self.call(call, tuple[Raw, int | None])
         while after is not None:
-            page, after = self.call(replace(call, after=after), answer)
-            yield from page
+            call, ahead, following = replace(call, after=after), None, None
+            with suppress(CoschedError):
+                ahead = self._dialer.send_ahead(frame(call))
+            yield from _understood(calls.Reply(page), answer)
+            with suppress(CoschedError):
+                following = ahead and self._read(ahead(), tuple[Raw, int | None])
+            page, after = following or self.call(call, tuple[Raw, int | None])
+        yield from _understood(calls.Reply(page), answer)
 
     def _all_jobs(self, ended_too: bool) -> Iterator[JobView]:
         after = 0
@@ -295,14 +300,21 @@ class Client:
                 f"the request is over the {calls.MAX_MESSAGE_BYTES >> 20} MiB limit"
             )
         waits = isinstance(call, calls.Wait | calls.RunStep) or getattr(call, "waits", False)
-        data = self._dialer.exchange(request, TIMEOUT_S + (calls.PATIENCE_S if waits else 0))
-        try:
-            reply = _REPLY.decode(data)
-            if reply.error is not None:
-                self._dialer.hang_up()  # The other end may be about to.
-            return reply.unwrap(answer)
-        except msgspec.DecodeError as error:
-            raise CoschedError(f"cannot understand the daemon's answer: {error}") from None
+        timeout_s = TIMEOUT_S + (calls.PATIENCE_S if waits else 0)
+        return self._read(self._dialer.exchange(request, timeout_s), answer)
+
+    def _read(self, data: bytearray, answer: type[T]) -> T:
+        reply = _understood(calls.Reply(Raw(data)), calls.Reply)
+        if reply.error is not None:
+            self._dialer.hang_up()  # The other end may be about to.
+        return _understood(reply, answer)
+
+
+def _understood(reply: calls.Reply, answer: type[T]) -> T:
+    try:
+        return reply.unwrap(answer)
+    except msgspec.DecodeError as error:
+        raise CoschedError(f"cannot understand the daemon's answer: {error}") from None
 
 
 def check_understood(pong: Pong, spec: JobSpec, payload: Payload) -> None:

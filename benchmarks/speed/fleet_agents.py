@@ -57,7 +57,8 @@ class Agent:
         self._live, self._ended, self._assigned = {}, {}, {}
 
     def listen(self) -> None:
-        for self._connected in self.line.changes():
+        for connected in self.line.changes():
+            self._connected = connected
             self._say_hello()
         self._receive()
 

@@ -3,7 +3,8 @@
 import os
 import socket
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cosched.core.errors import DeniedError, UnreachableError
@@ -21,6 +22,7 @@ class _Line:
         self.stream = stream
         # The other end asks the kernel who is calling only once, and a child must not share it.
         self.maker = os.getpid(), os.geteuid()
+        # When its last call was sent.
         self.used_at = 0.0
 
     def __del__(self) -> None:
@@ -53,25 +55,38 @@ class Dialer:
         return line is not None
 
     def exchange(self, request: bytes, timeout_s: float) -> bytearray:
-        line = self._idle_line() or self._connect()
-        try:
-            line.stream.settimeout(timeout_s)
-            with suppress(ConnectionError):  # A refusal may be waiting to be read.
-                line.stream.sendall(request, socket.MSG_NOSIGNAL)
-            (size,) = HEADER.unpack(_read(line.stream, HEADER.size))
-            reply = _read(line.stream, size)
-        except BaseException as error:
-            line.stream.close()
-            if isinstance(error, OSError | EOFError):
-                what = "does not answer" if isinstance(error, TimeoutError) else "hung up"
-                raise UnreachableError(f"the daemon at {self._path} {what}") from None
-            raise
-        line.used_at = time.monotonic()
-        self._idle.append(line)
-        return reply
+        return self._send(self._idle_line() or self._connect(), request, timeout_s)()
+
+    def send_ahead(self, request: bytes) -> Callable[[], bytearray] | None:
+        """If a connection is open. Returns a function that waits for the answer."""
+        line = self._idle_line()
+        return self._send(line, request, TIMEOUT_S) if line else None
 
     def hang_up(self) -> None:
         self._idle.clear()
+
+    def _send(self, line: _Line, request: bytes, timeout_s: float) -> Callable[[], bytearray]:
+        def receive() -> bytearray:
+            with self._closed_on_failure(line):
+                (size,) = HEADER.unpack(_read(line.stream, HEADER.size))
+                reply = _read(line.stream, size)
+            self._idle.append(line)
+            return reply
+
+        line.used_at = time.monotonic()
+        line.stream.settimeout(timeout_s)
+        with self._closed_on_failure(line), suppress(ConnectionError):  # A refusal may be waiting.
+            line.stream.sendall(request, socket.MSG_NOSIGNAL)
+        return receive
+
+    @contextmanager
+    def _closed_on_failure(self, line: _Line) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError) as error:
+            line.stream.close()
+            what = "does not answer" if isinstance(error, TimeoutError) else "hung up"
+            raise UnreachableError(f"the daemon at {self._path} {what}") from None
 
     def _idle_line(self) -> _Line | None:
         with suppress(IndexError):

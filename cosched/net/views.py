@@ -31,7 +31,7 @@ class StepState(Struct, frozen=True):
     exit_code: int | None = None
 
 
-class JobView(Struct, frozen=True, kw_only=True):
+class JobView(Struct, frozen=True, kw_only=True, gc=False):
     """A job, a whole array, or one task. Amounts are those asked for one task."""
 
     id: str
@@ -113,7 +113,7 @@ class Enforcement(Struct, frozen=True):
     fillers: str = "declined"  # "idle priority", or "declined" for want of a cpu cgroup
 
 
-class GpuView(Struct, frozen=True, kw_only=True):
+class GpuView(Struct, frozen=True, kw_only=True, gc=False):
     uuid: str
     model: str
     memory_mib: int | None
@@ -132,7 +132,7 @@ class GpuView(Struct, frozen=True, kw_only=True):
     foreign_memory_mib: int = 0
 
 
-class NodeJobView(Struct, frozen=True, kw_only=True):
+class NodeJobView(Struct, frozen=True, kw_only=True, gc=False):
     id: str
     name: str
     user: str
@@ -146,7 +146,7 @@ class NodeJobView(Struct, frozen=True, kw_only=True):
     filling: bool = False
 
 
-class NodeView(Struct, frozen=True, kw_only=True):
+class NodeView(Struct, frozen=True, kw_only=True, gc=False):
     name: str
     state: str
     reason: str

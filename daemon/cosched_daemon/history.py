@@ -13,11 +13,13 @@ def find(cluster: Cluster, store: Store, call: FindJobs, most: int) -> tuple[lis
     at_once = most if user is None and name is None else OPEN_AT_ONCE
     numbers = store.numbers_after(call.after, at_once, ended_too=False)
     last = numbers[-1] if len(numbers) == at_once else None
-    found = [
-        job.number
-        for job in map(cluster.jobs.get, numbers)
-        if job and user in (None, job.record.owner.name) and name in (None, job.spec.name)
-    ]
+    found = numbers
+    if user is not None or name is not None:
+        found = [
+            job.number
+            for job in map(cluster.jobs.get, numbers)
+            if job and user in (None, job.record.owner.name) and name in (None, job.spec.name)
+        ]
     if call.ended_too:
         ended, last_ended = store.endings.search(call.after, user, name, call.since, most)
         last = min(filter(None, (last, last_ended)), default=None)

@@ -8,7 +8,7 @@ from cosched.core.cluster import Cluster
 from cosched.core.control import may_touch
 from cosched.core.errors import CoschedError
 from cosched.core.explain import Explainer, is_held
-from cosched.core.job import Caller, Job, JobRecord, State, Task, bit_of
+from cosched.core.job import Caller, Job, JobRecord, State, Task
 from cosched.core.request import Request
 from cosched.core.shortage import describe
 from cosched.core.spec import JobId
@@ -33,12 +33,6 @@ class _Amounts(NamedTuple):
     fewest_nodes: int
 
 
-def waiting_counts(job: Job) -> tuple[int, int]:
-    """How many tasks are pending, and how many held."""
-    held = (job.waiting if job.record.held_by else job.waiting & job.held).bit_count()
-    return job.waiting.bit_count() - held, held
-
-
 def _as_bytes(bitset: int) -> bytes:
     return bitset.to_bytes((bitset.bit_length() + 7) // 8, "little")
 
@@ -55,20 +49,30 @@ class JobViews:
         self._now = now
         self._explainer = Explainer(cluster, now)
         self._amounts: dict[Request, _Amounts] = {}
+        self._heads = {head.job.number for head in cluster.queue.heads if head}
+        self._alike: dict[object, tuple[State, str, _Amounts]] = {}
+        self._waiting_bytes: dict[int, bytes] = {}
 
     def one(self, job_id: JobId) -> JobView:
         record = self.lookup.record(job_id)
         whole_array = record.spec.array and job_id.task is None
         return self._array(record) if whole_array else self._task(record, job_id)
 
-    def brief(self, job_id: JobId) -> JobBrief:
-        """By position, since this is what a list of a hundred thousand jobs costs."""
-        record = self.lookup.record(job_id)
+    def brief(self, number: int, index: int | None = None) -> JobBrief:
+        """Written for speed, since this is what a list of a hundred thousand jobs costs."""
+        job, task = self.cluster.jobs.get(number), None
+        if job and index is None and (alike := self._as_its_like(job)):
+            record, (state, reason, amounts) = job.record, alike
+            name, own_number = str(number), number
+        else:
+            record = self.lookup.record(job_id := JobId(number, index))
+            if record.spec.array and index is None:
+                return JobBrief.of(self._array(record))
+            state, reason, task = self._standing(record, job_id)
+            amounts = self._amounts_of(record.spec.request)
+            name, own_number = str(job_id), record.spec.number_of(job_id)
         spec, owner = record.spec, record.owner
-        if spec.array and job_id.task is None:
-            return JobBrief.of(self._array(record))
-        state, reason, task = self._standing(record, job_id)
-        _, cores, gpus, memory_mib, node_count = self._amounts_of(spec.request)
+        _, cores, gpus, memory_mib, node_count = amounts
         run: tuple[Any, ...] = ()
         if task:
             node_count = len(task.shares) or node_count
@@ -79,8 +83,8 @@ class JobViews:
                 tuple([share.node for share in task.shares]),
             )
         return JobBrief(
-            str(job_id),
-            spec.number_of(job_id),
+            name,
+            own_number,
             spec.name,
             owner.name,
             owner.uid,
@@ -155,7 +159,8 @@ class JobViews:
         if job:
             counts[State.FROZEN] = sum(tenant.job is job for tenant in self.cluster.frozen)
             counts[State.RUNNING] = job.running - counts[State.FROZEN]
-            counts[State.PENDING], counts[State.HELD] = waiting_counts(job)
+            counts[State.HELD] = job.waiting_count if record.held_by else job.held_count
+            counts[State.PENDING] = job.waiting_count - counts[State.HELD]
             nodes = nodes.union(*(task.occupied for task in job.live.values()))
         tasks = {state: counts[state] for state in State if counts.get(state)}
         state = next((state for state in _TELLING if state in tasks), State.COMPLETED)
@@ -174,13 +179,39 @@ class JobViews:
             tasks=tasks,
         )
 
+    def _as_its_like(self, job: Job) -> tuple[State, str, _Amounts] | None:
+        """Most of a long queue is plain jobs that wait just as many others do."""
+        spec, record = job.spec, job.record
+        if spec.array or job.live or job.unmet or job.early or job.number in self._heads:
+            return None
+        if record.held_by:
+            kind: object = record.held_by, spec.request
+        else:
+            kind = self.cluster.queue.shape_of(job), record.owner.name, spec.queue, job.length
+        if not (alike := self._alike.get(kind)):
+            state, reason = self._waiting(job, JobId(job.number))
+            alike = self._alike[kind] = state, reason, self._amounts_of(spec.request)
+        return alike
+
+    def _waiting(self, job: Job, task_id: JobId) -> tuple[State, str]:
+        state = State.HELD if is_held(job, task_id) else State.PENDING
+        return state, self._explainer.waiting(job, task_id)[0]
+
+    def _waits(self, job: Job, index: int) -> bool:
+        """Each test of a large array's set itself would copy it."""
+        if job.number not in self._waiting_bytes:
+            self._waiting_bytes[job.number] = _as_bytes(job.waiting)
+        octets = self._waiting_bytes[job.number]
+        return index // 8 < len(octets) and bool(octets[index // 8] >> index % 8 & 1)
+
     def _standing(self, record: JobRecord, task_id: JobId) -> tuple[State, str, Task | None]:
         """A task's state as it is shown and the reason for it, and its record unless it waits."""
         job = self.cluster.jobs.get(record.number)
         task = job.live.get(task_id) if job else None
-        if job and (task.state is State.PENDING if task else job.waiting & bit_of(task_id)):
-            state = State.HELD if is_held(job, task_id) else State.PENDING
-            return state, self._explainer.waiting(job, task_id)[0], None
+        if job and (alike := self._as_its_like(job)):
+            return alike[0], alike[1], None
+        if job and (task.state is State.PENDING if task else self._waits(job, task_id.task or 0)):
+            return *self._waiting(job, task_id), None
         task = (
             task
             or self.lookup.stored_task(task_id)

@@ -47,7 +47,7 @@ def found_briefs(views: JobViews, call: calls.FindJobs) -> tuple[list[JobBrief],
     for number in a_slice_of(views.lookup.reading_ahead(numbers)):
         done += 1
         try:
-            page.append(brief := views.brief(JobId(number)))
+            page.append(brief := views.brief(number))
         except DamagedRecordError:
             continue
         if (nodes := nodes + len(brief.nodes)) > _NODES_A_PAGE:
@@ -75,7 +75,7 @@ def task_briefs(views: JobViews, call: calls.FindTaskBriefs) -> tuple[list[JobBr
         following = index + 1
         if task and task.state is not State.PENDING:
             if task.ended_at is None or task.ended_at >= (call.since or 0):
-                page.append(views.brief(task.id))
+                page.append(views.brief(*task.id))
             if (nodes := nodes + len(task.shares)) > _NODES_A_PAGE:
                 break
     over = len(stored) < calls.PAGE and following == max(stored, default=-1) + 1

@@ -2,12 +2,16 @@
 
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from itertools import repeat
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from cosched import __version__
 from cosched.core import seats
 from cosched.core.cluster import Cluster
+from cosched.core.hardware import Core, Gpu
 from cosched.core.node import Node
 from cosched.core.pool import natural_order
 from cosched.core.request import whole_gpus
@@ -15,9 +19,10 @@ from cosched.core.views import Views
 from cosched.net.calls import PROTOCOL
 from cosched.net.views import ClusterView, GpuView, NodeJobView, NodeView
 from cosched.usage import GpuUsage, NodeUsage
-from cosched_daemon.job_views import waiting_counts
 from cosched_daemon.paging import a_slice_of
 from cosched_daemon.sessions import Session
+
+_UNKNOWN = NodeUsage()
 
 
 class Survey:
@@ -42,14 +47,14 @@ class Survey:
         return not self._unseen
 
     def view(self, cluster: Cluster, store_fault: str | None) -> ClusterView:
-        counts = [waiting_counts(job) for job in cluster.jobs.values()]
+        census = cluster.census
         return ClusterView(
             nodes=tuple(self._nodes),
-            running=sum(job.running for job in cluster.jobs.values()) - len(cluster.frozen),
+            running=census.running - len(cluster.frozen),
             frozen=len(cluster.frozen),
-            pending=sum(pending for pending, _ in counts),
-            held=sum(held for _, held in counts),
-            fillers_pending=sum(waiting_counts(j)[0] for j in cluster.jobs.values() if j.may_fill),
+            pending=census.pending,
+            held=census.held,
+            fillers_pending=census.fillers_pending,
             version=__version__,
             protocol=PROTOCOL,
             store_fault=store_fault,
@@ -69,62 +74,63 @@ def cluster_view(
     return survey.view(cluster, store_fault)
 
 
+class _Layout(NamedTuple):
+    # SMT siblings together.
+    core_ids: tuple[int, ...]
+    physical_cores: int
+    numa_nodes: int
+
+
+@lru_cache(maxsize=256)
+def _layout(cores: tuple[Core, ...]) -> _Layout:
+    in_order = sorted(cores, key=lambda core: (core.numa, core.physical, core.id))
+    counts = len({core.physical for core in cores}), len({core.numa for core in cores})
+    return _Layout(tuple(core.id for core in in_order), *counts)
+
+
 def _node_view(cluster: Cluster, node: Node, session: Session | None, ready_gpus: int) -> NodeView:
     hardware, lease = node.record.hardware, node.record.lease
-    usage = session.usage if session else NodeUsage()
-    jobs = []
+    usage, job_usage = (session.usage, session.job_usage) if session else (_UNKNOWN, {})
+    jobs, memory_mib = [], 0
     letters: dict[int, str] = {}
-    gpu_milli: Counter[str] = Counter()
-    shares = [tenant.share for tenant in node.tenants.values()]
+    gpu_milli: dict[str, int] = {}
+    fillers: dict[str, str] = {}
+    filled: set[int] = set()
     for attempt, tenant in node.tenants.items():
-        record, share = tenant.job.record, tenant.share
-        kind = "gpu" if tenant.job.wants_gpus else "cpu"
-        core_ids = () if tenant.frozen else share.cores
-        letters |= dict.fromkeys(tenant.held_cores, kind[0].upper())
-        gpu_milli.update({} if share.filling else share.gpu_milli)
+        job, share, frozen = tenant.job, tenant.share, tenant.frozen
+        memory_mib += share.memory_mib
+        if share.filling:
+            fillers |= dict.fromkeys(share.gpu_milli, str(attempt.task))
+            filled.update(() if frozen else share.cores)
+        else:
+            letters |= dict.fromkeys(() if frozen else share.cores, "G" if job.wants_gpus else "C")
+            for uuid, milli in share.gpu_milli.items():
+                gpu_milli[uuid] = gpu_milli.get(uuid, 0) + milli
         jobs.append(
             NodeJobView(
                 id=str(attempt.task),
-                name=record.spec.name,
-                user=record.owner.name,
-                kind=kind,
-                frozen=tenant.frozen,
-                core_ids=core_ids,
+                name=job.spec.name,
+                user=job.record.owner.name,
+                kind="gpu" if job.wants_gpus else "cpu",
+                frozen=frozen,
+                core_ids=() if frozen else share.cores,
                 gpu_uuids=tuple(share.gpu_milli),
                 memory_mib=share.memory_mib,
-                usage=session.job_usage.get(attempt) if session else None,
+                usage=job_usage.get(attempt),
                 filling=share.filling,
             )
         )
-    gpus = []
-    fillers = {uuid: str(t.task.id) for t in node.fillers() for uuid in t.share.gpu_milli}
-    for gpu in hardware.gpus:
-        measured = usage.gpus.get(gpu.uuid, GpuUsage())
-        idle = node.slack.idle_gpus.get(gpu.uuid) if gpu_milli[gpu.uuid] else None
-        gpus.append(
-            GpuView(
-                uuid=gpu.uuid,
-                model=gpu.model,
-                memory_mib=gpu.memory_mib,
-                mig_parent=gpu.mig_parent,
-                near_cores=gpu.near_cores,
-                allocated=whole_gpus(gpu_milli[gpu.uuid]),
-                utilisation_percent=measured.utilisation_percent,
-                memory_used_mib=measured.memory_mib,
-                power_w=measured.power_w,
-                fault=node.gpu_faults.get(gpu.uuid),
-                idle_s=idle.idle_s if idle else None,
-                filler=fillers.get(gpu.uuid),
-                foreign_memory_mib=node.slack.foreign_gpu_mib.get(gpu.uuid, 0),
-            )
-        )
-    taken = Counter(device.kind for share in shares for device in share.devices)
-    installed = Counter(device.kind for device in hardware.devices)
-    cores = sorted(hardware.cores, key=lambda core: (core.numa, core.physical, core.id))
+    gpus = [
+        _gpu_view(node, gpu, usage, gpu_milli.get(gpu.uuid, 0), fillers.get(gpu.uuid))
+        for gpu in hardware.gpus
+    ]
+    layout = _layout(hardware.cores)
     strays = "waiting for jobs that were written off to end" if node.strays else ""
     reserved, lent = _kept_cores(cluster, node, ready_gpus)
-    marks = letters | dict.fromkeys(reserved, "r") | dict.fromkeys(lent, "L")
-    marks |= dict.fromkeys(filled := seats.filled_cores(node), "F")
+    marks = letters
+    if reserved or lent or filled:
+        marks = letters | dict.fromkeys(reserved, "r") | dict.fromkeys(lent, "L")
+        marks |= dict.fromkeys(filled, "F")
     return NodeView(
         name=node.record.name,
         state=node.state,
@@ -132,31 +138,57 @@ def _node_view(cluster: Cluster, node: Node, session: Session | None, ready_gpus
         drained=node.record.drain_reason is not None,
         pool=lease.pool if lease else None,
         emulated=hardware.emulated,
-        cores=len(cores),
+        cores=len(hardware.cores),
         cores_allocated=len(letters),
         cores_used=usage.cores,
         cores_reserved=len(reserved),
         cores_lent=len(lent),
         gpus_stranded=node.room.stranded_gpus,
         gpus=len(gpus),
-        gpus_allocated=whole_gpus(gpu_milli.total()),
+        gpus_allocated=whole_gpus(sum(gpu_milli.values())),
         memory_mib=hardware.memory_mib,
-        memory_allocated_mib=sum(share.memory_mib for share in shares),
+        memory_allocated_mib=memory_mib,
         memory_used_mib=usage.memory_mib,
-        physical_cores=len({core.physical for core in cores}),
-        numa_nodes=len({core.numa for core in cores}),
-        core_map="".join(marks.get(core.id, ".") for core in cores),
+        physical_cores=layout.physical_cores,
+        numa_nodes=layout.numa_nodes,
+        core_map="".join(map(marks.get, layout.core_ids, repeat("."))),
         gpu_devices=tuple(gpus),
-        devices={kind: (taken[kind], count) for kind, count in installed.items()},
+        devices=_devices(node) if hardware.devices else {},
         jobs=tuple(jobs),
         enforcement=session.hello.enforcement if session else None,
         agent_pid=session.hello.pid if session else None,
-        cores_idle=len(seats.idle_cores(node)),
+        cores_idle=len(seats.idle_cores(node)) if node.slack.idle_cores else 0,
         cores_filled=len(filled),
         address=node.record.address,
         version=session.hello.version if session else None,
         protocol=session.protocol if session else None,
     )
+
+
+def _gpu_view(node: Node, gpu: Gpu, usage: NodeUsage, milli: int, filler: str | None) -> GpuView:
+    measured = usage.gpus.get(gpu.uuid) or GpuUsage()
+    idle = node.slack.idle_gpus.get(gpu.uuid) if milli else None
+    return GpuView(
+        uuid=gpu.uuid,
+        model=gpu.model,
+        memory_mib=gpu.memory_mib,
+        mig_parent=gpu.mig_parent,
+        near_cores=gpu.near_cores,
+        allocated=whole_gpus(milli),
+        utilisation_percent=measured.utilisation_percent,
+        memory_used_mib=measured.memory_mib,
+        power_w=measured.power_w,
+        fault=node.gpu_faults.get(gpu.uuid),
+        idle_s=idle.idle_s if idle else None,
+        filler=filler,
+        foreign_memory_mib=node.slack.foreign_gpu_mib.get(gpu.uuid, 0),
+    )
+
+
+def _devices(node: Node) -> dict[str, tuple[int, int]]:
+    taken = Counter(device.kind for t in node.tenants.values() for device in t.share.devices)
+    installed = Counter(device.kind for device in node.record.hardware.devices)
+    return {kind: (taken[kind], count) for kind, count in installed.items()}
 
 
 def _kept_cores(cluster: Cluster, node: Node, ready_gpus: int) -> tuple[list[int], list[int]]:

@@ -201,7 +201,7 @@ class Store:
 
     def job(self, number: int) -> Job | None:
         record = self.record(number)
-        return record and self._assemble(record, self._task_rows(number))
+        return self._assemble(record, self._task_rows(number)) if record else None
 
     def record(self, number: int) -> JobRecord | None:
         rows = self._db.execute("SELECT record FROM jobs WHERE number = ?", number)
