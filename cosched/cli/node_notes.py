@@ -11,7 +11,7 @@ from cosched.net.views import ClusterView, NodeView
 
 _MOST_FAULTS = 6
 _MOST_NOTES = 4
-_NAMES_WIDTH = 36
+NAMES_WIDTH = 36
 
 
 def notes(view: ClusterView, nodes: Sequence[NodeBrief], *, in_bulk: bool) -> Iterator[str]:
@@ -35,7 +35,7 @@ def notes(view: ClusterView, nodes: Sequence[NodeBrief], *, in_bulk: bool) -> It
     yield from _enforcement(nodes)
 
 
-def some_names(names: Sequence[str], width: int = _NAMES_WIDTH) -> str:
+def some_names(names: Sequence[str], width: int = NAMES_WIDTH) -> str:
     """Folded, and if that is too long, the first few and a count. So it can always be pasted."""
     if len(folded := fold_names(names)) <= width or len(names) == 1:
         return folded

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from cosched.cli import marks
 from cosched.cli.marks import LETTERS
-from cosched.cli.node_notes import notes, some_names
+from cosched.cli.node_notes import NAMES_WIDTH, notes, some_names
 from cosched.cli.output import printable
 from cosched.cli.table import GAP, align, column_widths, paint, width_of
 from cosched.core.units import plural
@@ -45,7 +45,9 @@ def occupancy(
             lines += ["", heading]
         lines.append(row)
         if grouped:
-            names = some_names([node.name for node in group], width - len(kind) - 4)
+            names = some_names(
+                [node.name for node in group], min(NAMES_WIDTH, width - len(kind) - 4)
+            )
             lines.append(paint(f"  {kind}: {names}" if kind else f"  {names}", "dim"))
     said = list(notes(view, nodes, in_bulk=grouped))
     if grouped:

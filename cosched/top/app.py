@@ -58,7 +58,8 @@ class MainPage(Page):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("w", "list_jobs(False)"),
         Binding("r", "list_jobs(True)"),
-        Binding("slash", "type_filter"),
+        # Acted on before the next key is routed, since over ssh a word may arrive in one piece.
+        Binding("slash", "type_filter", priority=True),
         Binding("escape", "clear_filter"),
     ]
 
@@ -109,9 +110,12 @@ class MainPage(Page):
         self._job_pane.choose(running=running)
         self._job_pane.focus()
 
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return not (action == "type_filter" and self.focused is self._input)
+
     def action_type_filter(self) -> None:
         self._input.display = True
-        self._input.focus()
+        self.set_focus(self._input)
 
     def action_clear_filter(self) -> None:
         self._input.value = ""
@@ -169,7 +173,9 @@ class Top(App[None]):
     def on_health(self, message: Health) -> None:
         if message.problem:
             clock = time.strftime("%T", time.localtime(self._heard_at))
-            self._outage = f"NOT LIVE since {clock}, trying again: {message.problem}"
+            self._outage = (
+                f"NOT LIVE since {clock}, trying again: {message.problem.partition(';')[0]}"
+            )
         else:
             self._outage, self._heard_at = "", time.time()
         self._show_news()

@@ -64,7 +64,7 @@ class Listing(Widget, can_focus=True):
     def render(self) -> Text:
         rows, width = slice(self._top, self._top + self._rows), self.size.width
         heading, *lines = self.lines(rows, width - 2)
-        title = self.heading()
+        title = Text.assemble(self.heading())
         if len(self.keys) > self._rows:
             shown = f"{self._top + 1:,}-{self._top + len(lines):,} of {len(self.keys):,}"
             title.append(f"  {shown}{'+' * self.has_more()}", "dim")

@@ -119,7 +119,7 @@ def job_rows(
         Column("JOB", "<", [str(job_id) for job_id in ids]),
         column("NAME", "<", lambda job: shorten(printable(job.name), max(8, width // 6))),
         column("USER", "<", lambda job: shorten(printable(job.user), max(6, width // 10))),
-        column("STATE", "<", _state),
+        column("STATE", "<", _state if running else _waiting_state),
         column("CORES", ">", lambda job: str(job.cores)),
         *[cores_used] * running,
         column("GPUS", ">", lambda job: f"{job.gpus:g}"),
@@ -137,6 +137,12 @@ def _state(job: JobView) -> Text:
     if job.filling and job.state is State.RUNNING:
         return Text("filler", marks.LETTERS["F"][1])
     return Text(job.state, _COLOURS.get(job.state, ""))
+
+
+def _waiting_state(job: JobView) -> Text:
+    """An array is listed for its tasks that wait, whatever the others do."""
+    state = next((s for s in (State.PENDING, State.HELD) if s in (job.tasks or ())), job.state)
+    return Text(state, _COLOURS.get(state, ""))
 
 
 def _remark(job: JobView) -> str:

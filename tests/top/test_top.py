@@ -155,6 +155,8 @@ def test_the_command_needs_a_terminal_and_gives_it_back(personal):
     with subprocess.Popen([personal.program, "top"], env=environment, **streams) as top:
         try:
             eventually(lambda: has_printed(b"1 emulated node"))
+            os.write(ours, b"/q/q\r")
+            eventually(lambda: has_printed(b"No node matches the filter"))
             os.write(ours, b"q")
             eventually(lambda: has_printed(b"\x1b[?1049l"), "the terminal's own screen")
             assert top.wait(60) == 0
