@@ -17,7 +17,7 @@ from cosched_daemon.sessions import Sessions
 _UNKNOWN = NodeUsage()
 
 
-class _Census:
+class _Tenancy:
     """What follows from a node's tenants. It stands for as long as the node has the same room."""
 
     __slots__ = ("cores", "filled", "fillers", "frozen", "gpu_jobs", "gpu_milli", "mib", "room")
@@ -56,24 +56,24 @@ class Briefs:
     def __init__(self, cluster: Cluster, sessions: Sessions) -> None:
         self._cluster = cluster
         self._sessions = sessions
-        self._censuses: dict[str, _Census] = {}
+        self._tenancies: dict[str, _Tenancy] = {}
         self._order: dict[str, None] = {}
 
     def names(self) -> list[str]:
         if self._order.keys() != self._cluster.nodes.keys():
             self._order = dict.fromkeys(sorted(self._cluster.nodes, key=natural_order))
-            self._censuses = {n: c for n, c in self._censuses.items() if n in self._order}
+            self._tenancies = {n: c for n, c in self._tenancies.items() if n in self._order}
         return list(self._order)
 
     def of(self, names: list[str]) -> Iterator[NodeBrief]:
-        for node, census, reserved, lent in self._each(names):
+        for node, tenancy, reserved, lent in self._each(names):
             name, hardware = node.record.name, node.record.hardware
             session = self._sessions.by_node.get(name)
-            usage, held = session.usage if session else _UNKNOWN, census.cores
+            usage, held = session.usage if session else _UNKNOWN, tenancy.cores
             percents = [gpu.utilisation_percent for gpu in usage.gpus.values()]
             known = [percent for percent in percents if percent is not None]
             core_map = "C" * (held["C"] + held["L"] - lent) + "L" * lent + "G" * held["G"]
-            core_map += "F" * len(census.filled) + "r" * reserved
+            core_map += "F" * len(tenancy.filled) + "r" * reserved
             faults = [
                 (index, node.gpu_faults[gpu.uuid])
                 for index, gpu in enumerate(hardware.gpus if node.gpu_faults else ())
@@ -85,15 +85,15 @@ class Briefs:
                 self._reason(node),
                 hardware.emulated,
                 core_map.ljust(len(node.cores), ".")[: len(node.cores)],
-                _gpu_map(node, census),
+                _gpu_map(node, tenancy),
                 len(node.cores) - len(node.free_cores),
-                sum(census.gpu_milli.values()) / WHOLE_GPU,
+                sum(tenancy.gpu_milli.values()) / WHOLE_GPU,
                 hardware.memory_mib,
-                census.mib,
-                len(node.tenants) - census.gpu_jobs,
-                census.gpu_jobs,
-                census.frozen,
-                census.fillers,
+                tenancy.mib,
+                len(node.tenants) - tenancy.gpu_jobs,
+                tenancy.gpu_jobs,
+                tenancy.frozen,
+                tenancy.fillers,
                 tuple(faults),
                 usage.cores,
                 usage.memory_mib,
@@ -106,28 +106,28 @@ class Briefs:
     def maps(self, names: list[str]) -> dict[str, NodeMap]:
         return {
             node.record.name: NodeMap(
-                tuple(_core_holdings(node, census, reserved, lent)),
-                tuple(_gpu_holdings(node, census)),
+                tuple(_core_holdings(node, tenancy, reserved, lent)),
+                tuple(_gpu_holdings(node, tenancy)),
             )
-            for node, census, reserved, lent in self._each(names)
+            for node, tenancy, reserved, lent in self._each(names)
         }
 
-    def _each(self, names: list[str]) -> Iterator[tuple[Node, _Census, int, int]]:
+    def _each(self, names: list[str]) -> Iterator[tuple[Node, _Tenancy, int, int]]:
         """With how many of its cores are reserved and how many lent."""
         cluster, ready = self._cluster, Views(self._cluster).ready
         for name in names:
             if not (node := cluster.nodes.get(name)):
                 continue
-            census, room = self._censuses.get(name), node.room
-            if census is None or census.room is not room:
-                census = self._censuses[name] = _Census(node)
+            tenancy, room = self._tenancies.get(name), node.room
+            if tenancy is None or tenancy.room is not room:
+                tenancy = self._tenancies[name] = _Tenancy(node)
             if name not in ready:
-                yield node, census, 0, 0
+                yield node, tenancy, 0, 0
                 continue
             kept = ready[name] * cluster.reserve.for_one_gpu(room)[0]
             reserved = min(kept, max(0, room.cores - room.owed_cores))
-            unfilled = len(node.free_cores - census.filled) if census.filled else reserved
-            yield node, census, min(reserved, unfilled), min(kept - reserved, census.cores["L"])
+            unfilled = len(node.free_cores - tenancy.filled) if tenancy.filled else reserved
+            yield node, tenancy, min(reserved, unfilled), min(kept - reserved, tenancy.cores["L"])
 
     def _reason(self, node: Node) -> str:
         if node.record.drain_reason or node.strays:
@@ -138,25 +138,25 @@ class Briefs:
         return f"its agent was refused: {refusal[0]}" if refusal else ""
 
 
-def _gpu_map(node: Node, census: _Census) -> str:
-    gpus, slack, held = node.record.hardware.gpus, node.slack, census.gpu_milli
+def _gpu_map(node: Node, tenancy: _Tenancy) -> str:
+    gpus, slack, held = node.record.hardware.gpus, node.slack, tenancy.gpu_milli
     if not gpus:
         return ""
     odd = dict.fromkeys(slack.foreign_gpu_mib, "o") | dict.fromkeys(node.gpu_faults, "x")
     for uuid, milli in held.items():
         odd[uuid] = "i" if uuid in slack.idle_gpus else "G" if milli >= WHOLE_GPU else "g"
-    if census.fillers:
+    if tenancy.fillers:
         odd |= {uuid: "F" for filler in node.fillers() for uuid in filler.share.gpu_milli}
     letters = "".join([odd.get(gpu.uuid, ".") for gpu in gpus])
     return letters.replace(".", "s", node.room.stranded_gpus) if node.state == "up" else letters
 
 
-def _core_holdings(node: Node, census: _Census, reserved: int, lent: int) -> Iterator[Holding]:
+def _core_holdings(node: Node, tenancy: _Tenancy, reserved: int, lent: int) -> Iterator[Holding]:
     """The reserve is an amount. It is drawn on the borrowers with the highest cores."""
     holdings = []
     holders = (tenant for tenant in node.tenants.values() if tenant.held_cores)
     for tenant in sorted(holders, key=lambda tenant: -max(tenant.share.cores)):
-        cores, letter = census.unfilled(tenant.share.cores), _letter(tenant)
+        cores, letter = tenancy.unfilled(tenant.share.cores), _letter(tenant)
         own_lent = min(lent, cores) if letter == "L" else 0
         lent -= own_lent
         letters = letter.replace("L", "C") * (cores - own_lent) + "L" * own_lent
@@ -165,15 +165,15 @@ def _core_holdings(node: Node, census: _Census, reserved: int, lent: int) -> Ite
     for filler in node.fillers():
         if not filler.frozen and (seated := node.free_cores.intersection(filler.share.cores)):
             yield Holding((str(filler.task.id),), "F" * len(seated))
-    if free := len(node.free_cores - census.filled):
+    if free := len(node.free_cores - tenancy.filled):
         yield Holding((), ("r" * reserved).ljust(free, "."))
 
 
-def _gpu_holdings(node: Node, census: _Census) -> Iterator[Holding]:
+def _gpu_holdings(node: Node, tenancy: _Tenancy) -> Iterator[Holding]:
     def users(uuid: str) -> tuple[str, ...]:
         tenants = seats.holders(node, uuid) or node.fillers()
         return tuple(str(tenant.task.id) for tenant in tenants if uuid in tenant.share.gpu_milli)
 
-    letters = zip(node.record.hardware.gpus, _gpu_map(node, census), strict=True)
+    letters = zip(node.record.hardware.gpus, _gpu_map(node, tenancy), strict=True)
     for jobs, run in groupby(letters, key=lambda pair: users(pair[0].uuid)):
         yield Holding(jobs, "".join(letter for _, letter in run))

@@ -13,7 +13,6 @@ from cosched.core.job import Job, State
 from cosched.core.policy import DEFAULT_QUEUE
 from cosched.net.overview import NodeBrief
 from cosched.usage import GpuUsage
-from cosched_daemon.job_views import waiting_counts
 from cosched_daemon.node_briefs import Briefs
 from cosched_daemon.part import Host
 
@@ -94,8 +93,8 @@ class Survey:
 
     def _add_job(self, job: Job) -> None:
         queue = job.spec.queue or DEFAULT_QUEUE
-        counts, (pending, held) = self.jobs[queue], waiting_counts(job)
-        counts[State.RUNNING] += job.running
+        counts, (pending, held, running, _) = self.jobs[queue], job.counted
+        counts[State.RUNNING] += running
         counts[State.PENDING] += pending
         counts[State.HELD] += held
         wait_s = self.began_at - max(job.record.submitted_at, job.spec.begin_at or 0)
