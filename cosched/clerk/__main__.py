@@ -4,13 +4,13 @@ import gc
 import os
 import pwd
 import selectors
-import shlex  # noqa: F401 (the parser imports it late, when this may no longer read files)
 import signal
 import socket
 import struct
 import sys
 from collections import Counter
 from contextlib import suppress
+from importlib import import_module
 from typing import NoReturn
 
 from cosched.clerk import wire
@@ -19,6 +19,8 @@ from cosched.clerk.answers import Declined, answer
 MAX_CONNECTIONS = 512
 # Some hundred times what a parse takes.
 _CPU_LIMIT_S = 0.1
+# The parser imports these only when it needs them, and Python may lie where only root can read.
+_LATE_IMPORTS = ("encodings.utf_8_sig", "encodings.utf_16", "json", "shlex")
 _CREDENTIALS = struct.Struct("iII")
 
 
@@ -91,6 +93,8 @@ def _give_up(*_: object) -> NoReturn:
 
 def _leave_root() -> None:
     """This cannot be done in a user namespace that has only root, which is no real one."""
+    for module in _LATE_IMPORTS:
+        import_module(module)
     with suppress(KeyError, OSError):
         nobody = pwd.getpwnam("nobody")
         os.setgroups([])
