@@ -13,14 +13,16 @@ from cosched.cli.arguments import Parser
 from cosched.cli.output import print_json, say
 from cosched.client import Client
 from cosched.core.units import parse_duration_s, plural
+from cosched.progress import progress_bars, throttled
 from cosched.simulate import engine, summary
 from cosched.simulate.compare import compare
-from cosched.simulate.export import open_schedule, save_workload, write_schedule
+from cosched.simulate.export import open_output, save_workload, write_schedule
 from cosched.simulate.figures import Figures, measure
 from cosched.simulate.generate import DEFAULT_DAYS, DEFAULT_KIND, KINDS, MAX_DAYS, generate
-from cosched.simulate.load import load_history, load_trace
+from cosched.simulate.load import files_in, load_files, load_history, load_log, load_trace
 from cosched.simulate.packing import draw_arrivals
-from cosched.simulate.progress import progress_bars, throttled
+from cosched.simulate.past import Past
+from cosched.simulate.recorded import outcome_of
 from cosched.simulate.source import read_source
 from cosched.simulate.trace import Trace
 from cosched.spelling import hint
@@ -32,15 +34,20 @@ _MAX_PACK_LOAD = 10
 
 def simulate(argv: list[str]) -> None:
     arguments = _parse(argv)
-    trace, inputs = _load(arguments)
+    loaded, inputs = _load(arguments)
+    trace = load_log(loaded) if isinstance(loaded, Past) else loaded
     if arguments.pack:
         _pack(trace, arguments)
         return
     results = _replay(trace, arguments.policy, arguments.schedule, inputs)
+    recorded = None
+    if isinstance(loaded, Past):
+        recorded = measure(trace, loaded.origin, outcome_of(loaded, trace))
     if not arguments.json:
-        print("\n".join(summary.comparison(trace, results)))
+        print("\n".join(summary.comparison(trace, results, recorded)))
         return
     context = {"simulated": True, "assumptions": summary.ASSUMPTIONS, "notes": trace.notes}
+    context |= {"recorded": recorded} if recorded else {}
     objects = [asdict(figures) | context for figures in results]
     print_json(objects if len(objects) > 1 else objects[0])
     for remark in summary.unfit_remarks(results):
@@ -55,12 +62,19 @@ def _parser() -> Parser:
         "cosched simulate\n"
         "cosched simulate --history --since 30d\n"
         "cosched simulate jobs.csv --nodes nodes.csv --schedule schedule.csv\n"
+        "cosched simulate sacct.txt --nodes sinfo.txt\n"
         "cosched simulate KTH-SP2.swf --policy easy --json\n"
         "cosched simulate pods.csv --nodes nodes.csv --pack 1.3 --seed 1",
     )
     add = parser.add_argument
-    add("jobs", nargs="?", type=Path, metavar="JOBS", help="CSV, SWF, openb pods or saved JSON")
-    add("--nodes", type=Path, metavar="FILE", help="CSV, openb nodes or saved JSON")
+    add(
+        "jobs",
+        nargs="*",
+        type=Path,
+        metavar="JOBS",
+        help="CSV, SWF, openb pods or saved JSON; or files of sacct's output or PBS accounting",
+    )
+    add("--nodes", type=Path, metavar="FILE", help="CSV, sinfo, pbsnodes, openb or saved JSON")
     add(
         "--policy",
         type=_policies,
@@ -137,13 +151,12 @@ def _up_to(limit: float) -> Callable[[str], float]:
     return number
 
 
-def _load(arguments: Namespace) -> tuple[Trace, list[Path]]:
+def _load(arguments: Namespace) -> tuple[Trace | Past, list[Path]]:
     """The trace, and the files that hold it."""
-    inputs = [path for path in (arguments.jobs, arguments.nodes) if path]
-    jobs = read_source(arguments.jobs) if arguments.jobs else None
+    inputs = [path for path in (*files_in(arguments.jobs), arguments.nodes) if path]
     nodes = read_source(arguments.nodes) if arguments.nodes else None
-    if jobs:
-        return load_trace(jobs, nodes, timed=not arguments.pack), inputs
+    if arguments.jobs:
+        return load_files(arguments.jobs, nodes, timed=not arguments.pack), inputs
     if arguments.history:
         since = 0 if arguments.since is None else time.time() - parse_duration_s(arguments.since)
         return load_history(Client(), since, nodes), inputs
@@ -161,7 +174,7 @@ def _replay(
     trace: Trace, policies: list[str], schedule: Path | None, inputs: list[Path]
 ) -> list[Figures]:
     with ExitStack() as stack:
-        file = stack.enter_context(open_schedule(schedule, inputs)) if schedule else None
+        file = schedule and stack.enter_context(open_output("--schedule", schedule, inputs))
         with progress_bars(policies, len(trace.jobs)) as report:
             if len(policies) > 1:
                 return compare(trace, policies, report)

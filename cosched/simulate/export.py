@@ -18,12 +18,12 @@ _FORMULA = re.compile(r"\s*(=|[-+@](?![\w.-]*\Z))")
 
 
 @contextmanager
-def open_schedule(path: Path, inputs: Iterable[Path]) -> Iterator[TextIO]:
-    """Opened before the simulation, to fail early, but left as it was until it is written."""
+def open_output(option: str, path: Path, inputs: Iterable[Path]) -> Iterator[TextIO]:
+    """Opened before the work, to fail early, but left as it was until `start_output`."""
     existed = os.path.lexists(path)
     try:
-        if path.exists() and any(map(path.samefile, inputs)):
-            raise BadInputError(f"--schedule {path} would overwrite an input; choose another name")
+        if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
+            raise BadInputError(f"{option} {path} would overwrite an input; choose another name")
         file = path.open("a", encoding="utf-8", errors="backslashreplace", newline="")
     except OSError as error:
         raise BadInputError(f"cannot write {path}: {error.strerror}") from None
@@ -36,21 +36,24 @@ def open_schedule(path: Path, inputs: Iterable[Path]) -> Iterator[TextIO]:
         raise
 
 
-def write_schedule(file: TextIO, stretches: Iterable[Stretch]) -> set[str]:
-    """Returns the names that it marked as text, lest a spreadsheet run them as formulas."""
+def start_output(file: TextIO) -> None:
     if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         file.truncate(0)
-    marked = set()
 
-    def as_text(name: str) -> str:
-        if not _FORMULA.match(name):
-            return name
-        marked.add(name)
-        return f"'{name}"
 
+def as_text(name: str) -> str:
+    """Marked, if a spreadsheet would run it as a formula."""
+    return f"'{name}" if _FORMULA.match(name) else name
+
+
+def write_schedule(file: TextIO, stretches: Iterable[Stretch]) -> set[str]:
+    """Returns the names that it marked as text, lest a spreadsheet run them as formulas."""
+    start_output(file)
+    marked: set[str] = set()
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(Stretch._fields)
     for job, node, *numbers in sorted(stretches, key=lambda stretch: stretch.start_s):
+        marked.update(name for name in (job, node) if _FORMULA.match(name))
         writer.writerow([as_text(job), as_text(node), *(n if n % 1 else int(n) for n in numbers)])
     return marked
 

@@ -21,6 +21,7 @@ from cosched.simulate.machines import (
     Machines,
     TooLargeError,
 )
+from cosched.simulate.rows import MAX_NAME_LENGTH
 from cosched.simulate.source import Source, quoted
 from cosched.simulate.trace import TraceJob
 
@@ -38,6 +39,8 @@ SAVE_NODES = "`cosched status --json`"
 class _PastJob(Struct, kw_only=True):
     id: Label
     user: Label
+    name: str = ""
+    account: str | None = None
     request: Request
     walltime_s: Seconds | None
     submitted_at: _Moment
@@ -141,6 +144,8 @@ def _take(jobs: list[_PastJob]) -> Intake:
                     request=replace(job.request, groups=groups),
                     no_freeze=job.no_freeze,
                     priority=job.priority,
+                    name=job.name[:MAX_NAME_LENGTH],
+                    account=job.account or "",
                 )
             )
     if jobs:

@@ -25,12 +25,12 @@ class Intake:
             job = job._replace(runtime_s=float(job.walltime_s))
         self._jobs.append(job)
 
-    def leave_out(self, which: str) -> None:
-        self.count(f"Left out: {{}} {which}.")
+    def leave_out(self, which: str, jobs: int = 1) -> None:
+        self.count(f"Left out: {{}} {which}.", jobs)
 
-    def count(self, sentence: str) -> None:
+    def count(self, sentence: str, jobs: int = 1) -> None:
         """`{}` in the sentence becomes the number of jobs that it was said of."""
-        self._counts[sentence] += 1
+        self._counts[sentence] += jobs
 
     def remark(self, sentence: str) -> None:
         self._remarks.append(sentence)

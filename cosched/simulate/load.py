@@ -1,13 +1,66 @@
 """Makes a trace from files, whose formats it tells by their content, or from the daemon."""
 
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
 from cosched.client import Client
-from cosched.core.errors import CoschedError
+from cosched.core.errors import BadInputError, CoschedError
 from cosched.core.hardware import Hardware
-from cosched.simulate import history, native, openb, swf
+from cosched.progress import progress
+from cosched.simulate import history, native, openb, pbs_log, sacct, site_nodes, swf
 from cosched.simulate.intake import Intake
+from cosched.simulate.past import Past
+from cosched.simulate.recorded import hardware_of, trace_of
 from cosched.simulate.rows import find_table
-from cosched.simulate.source import Source
+from cosched.simulate.source import Source, read_source
 from cosched.simulate.trace import Trace
+
+
+def load_files(paths: Sequence[Path], nodes: Source | None, *, timed: bool = True) -> Trace | Past:
+    """Accounting logs, which may be several files or folders, tell what happened too."""
+    files = files_in(paths)
+    with progress("Reading", len(files), "files") as tell:
+
+        def sources() -> Iterator[Source]:
+            for done, path in enumerate(files):
+                tell(done)
+                # PBS leaves an empty file for a day with no event.
+                source = read_source(path, may_be_empty=len(files) > 1)
+                if source.text.strip():
+                    yield source
+
+        others = sources()
+        if (first := next(others, None)) is None:
+            raise BadInputError(f"{paths[0]}: there is nothing to read")
+        for is_its, reader in ((sacct.is_sacct, sacct), (pbs_log.is_pbs_log, pbs_log)):
+            if is_its(first):
+                hardware = None if nodes is None else load_nodes(nodes)
+                past: Past = reader.read_past(chain([first], others), hardware)
+                if not any(job.attempts for job in past.jobs):
+                    raise first.error("it has no job that started")
+                if not past.nodes:
+                    raise first.error("it does not say where jobs ran; add --nodes FILE")
+                return past
+    if len(files) > 1:
+        raise first.error("it is not sacct's output or a PBS log, so it must be the only file")
+    return load_trace(first, nodes, timed=timed)
+
+
+def files_in(paths: Sequence[Path]) -> list[Path]:
+    def within(folder: Path) -> list[Path]:
+        return sorted(p for p in folder.iterdir() if p.is_file() and not p.name.startswith("."))
+
+    return [file for path in paths for file in (within(path) if path.is_dir() else [path])]
+
+
+def load_log(past: Past) -> Trace:
+    """On the log's own clock."""
+    trace = trace_of(past, hardware_of(past.nodes))
+    if not trace.jobs:
+        raise BadInputError(f"the log has no job to replay. {' '.join(trace.notes)}")
+    trace.notes[:0] = past.notes
+    return trace
 
 
 def load_trace(jobs: Source, nodes: Source | None, *, timed: bool = True) -> Trace:
@@ -28,7 +81,8 @@ def load_trace(jobs: Source, nodes: Source | None, *, timed: bool = True) -> Tra
             intake.remark("The machine is one node, so `exclusive` runs one job at a time.")
     else:
         raise jobs.error(
-            f"it is not SWF, an openb pod list, the output of {history.SAVE_JOBS}, "
+            "it is not SWF, an openb pod list, a PBS accounting log, the output of "
+            f"`sacct --parsable2` with its header or of {history.SAVE_JOBS}, "
             f"or a table with the header {','.join(native.JOB_COLUMNS)}"
         )
     if not (found := intake.jobs()):
@@ -55,11 +109,16 @@ def load_nodes(source: Source) -> dict[str, Hardware]:
         nodes = native.read_nodes(table)
     elif table := find_table(source, openb.NODE_COLUMNS):
         nodes = openb.read_nodes(table)
+    elif table := find_table(source, site_nodes.SINFO_COLUMNS):
+        nodes = site_nodes.read_sinfo(table)
+    elif site_nodes.is_pbsnodes(source):
+        nodes = site_nodes.read_pbsnodes(source)
     elif history.is_json(source):
         nodes = history.read_nodes(source)
     else:
         raise source.error(
             f"it is not an openb node list, the output of {history.SAVE_NODES}, "
+            f"{site_nodes.SINFO} or {site_nodes.PBSNODES}, "
             f"or a table with the header {','.join(native.NODE_COLUMNS)}"
         )
     if not nodes:

@@ -29,7 +29,7 @@ UNNAMED_MODEL = "generic"
 def read_jobs(table: Table) -> Intake:
     intake = Intake()
     lines: dict[str, int] = {}
-    for row in table.rows(JOB_COLUMNS, ["gpu_model"]):
+    for row in table.rows(JOB_COLUMNS, ["gpu_model", "name", "account"]):
         limited = bool(row.text("walltime_s"))
         intake.add(
             TraceJob(
@@ -41,6 +41,8 @@ def read_jobs(table: Table) -> Intake:
                     math.ceil(row.number("walltime_s", 1, MAX_DURATION_S)) if limited else None
                 ),
                 request=_request(row),
+                name=row.text("name"),
+                account=row.text("account"),
             )
         )
     return intake

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import re
 import zlib
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ MAX_BYTES = 256 << 20
 
 _GZIP = b"\x1f\x8b"
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_LOG = re.compile(rb"\d\d/\d\d/\d{4} [\d:.]+;|[A-Za-z|]{0,2000}JobID")
 # UTF-32's little-endian mark begins with UTF-16's.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -33,7 +35,7 @@ class Source(NamedTuple):
         return BadInputError(f"{place}: {cause}")
 
 
-def read_source(path: Path) -> Source:
+def read_source(path: Path, *, may_be_empty: bool = False) -> Source:
     """The file is read once, so it may be a pipe."""
     try:
         with path.open("rb") as file:
@@ -51,7 +53,7 @@ def read_source(path: Path) -> Source:
     text = _decode(data)
     if text is None or "\0" in text:
         raise BadInputError(f"{path}: it is not text, or is damaged; save it as UTF-8")
-    if not text.strip():
+    if not (may_be_empty or text.strip()):
         raise BadInputError(f"{path}: it is empty")
     return Source(str(path), text.replace("\r\n", "\n").replace("\r", "\n"))
 
@@ -68,4 +70,5 @@ def _decode(data: bytes) -> str | None:
             return data.decode(encoding)
         except UnicodeDecodeError:
             continue
-    return None
+    # A log holds whatever bytes its users put in their jobs' names.
+    return data.decode(errors="replace") if not marked and _LOG.match(data) else None

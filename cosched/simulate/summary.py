@@ -16,46 +16,52 @@ WIDTH = 80
 _UNFIT_SHOWN = 3
 
 
-def _percent(share: float) -> str:
+def percent(share: float) -> str:
     return f"{share:.1%}"
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     return f"{seconds:.1f}s" if 0.05 <= seconds < 9.95 else format_duration(round(seconds))
 
 
-def _amount(value: float) -> str:
+def amount(value: float) -> str:
     return f"{value:.1f}" if value < 1000 else f"{value:.0f}" if value < 1e7 else f"{value:.1e}"
 
 
 _ROWS: tuple[tuple[str, str, Callable[[float], str]], ...] = (
-    ("Core use", "core_use", _percent),
-    ("GPU use", "gpu_use", _percent),
+    ("Core use", "core_use", percent),
+    ("GPU use", "gpu_use", percent),
     ("Capability", "capability", "{:.2f}".format),
-    ("Stranded GPU-hours", "stranded_gpu_hours", _amount),
-    ("Mean wait", "mean_wait_s", _duration),
-    ("  GPU jobs", "gpu_wait_mean_s", _duration),
-    ("  whole-node jobs", "whole_node_wait_mean_s", _duration),
-    ("  other CPU jobs", "other_cpu_wait_mean_s", _duration),
-    ("Longest wait", "max_wait_s", _duration),
-    ("Mean bounded slowdown", "mean_bounded_slowdown", _amount),
+    ("Stranded GPU-hours", "stranded_gpu_hours", amount),
+    ("Mean wait", "mean_wait_s", duration),
+    ("  GPU jobs", "gpu_wait_mean_s", duration),
+    ("  whole-node jobs", "whole_node_wait_mean_s", duration),
+    ("  other CPU jobs", "other_cpu_wait_mean_s", duration),
+    ("Longest wait", "max_wait_s", duration),
+    ("Mean bounded slowdown", "mean_bounded_slowdown", amount),
     ("CPU jobs frozen", "frozen_jobs", str),
-    ("  mean of all CPU jobs", "cpu_frozen_mean_s", _duration),
-    ("  longest", "cpu_frozen_max_s", _duration),
+    ("  mean of all CPU jobs", "cpu_frozen_mean_s", duration),
+    ("  longest", "cpu_frozen_max_s", duration),
     ("Jobs that ran", "jobs", str),
     ("Jobs that cannot fit", "unfit", str),
 )
 _GPU_FIELDS = ("capability", "stranded_gpu_hours")
 
 
-def comparison(trace: Trace, results: Sequence[Figures]) -> list[str]:
+def comparison(
+    trace: Trace, results: Sequence[Figures], recorded: Figures | None = None
+) -> list[str]:
+    """`recorded` is what really happened, where the trace comes from a log."""
     has_gpus = results[0].gpu_use is not None
-    rows = [["", *(figures.policy for figures in results)]]
+    columns = [recorded, *results] if recorded else results
+    rows = [["", *("recorded" if each is recorded else each.policy for each in columns)]]
     for label, field, show in _ROWS:
-        values = [getattr(figures, field) for figures in results]
+        values = [getattr(figures, field) for figures in columns]
         if any(value is not None for value in values) and (has_gpus or field not in _GPU_FIELDS):
             rows.append([label, *("-" if value is None else show(value) for value in values)])
     remarks = [_period(trace)]
+    if recorded:
+        remarks.insert(0, "The first column is what the log records. The others are simulated.")
     if has_gpus:
         remarks.append(
             f"Capability is {GPU_SPEEDUP} x GPU use + the share of cores that run CPU jobs; "
@@ -63,21 +69,21 @@ def comparison(trace: Trace, results: Sequence[Figures]) -> list[str]:
         )
     remarks += [" ".join(["Assumed:", *ASSUMPTIONS]), *trace.notes, *unfit_remarks(results)]
     return [
-        *_wrapped([f"Simulated: {plural(len(trace.jobs), 'job')} on {_cluster(trace)}."]),
+        *wrapped([f"Simulated: {plural(len(trace.jobs), 'job')} on {_cluster(trace)}."]),
         "",
-        *align(rows, "<" + ">" * len(results)),
+        *align(rows, "<" + ">" * len(columns)),
         "",
-        *_wrapped(remarks),
+        *wrapped(remarks),
     ]
 
 
-def packing(trace: Trace, load: float, seed: int, arrivals: int, percent: float) -> list[str]:
-    return _wrapped(
+def packing(trace: Trace, load: float, seed: int, arrivals: int, allocated: float) -> list[str]:
+    return wrapped(
         [
             f"Simulated: {plural(arrivals, 'job')}, drawn with seed {seed} to ask for "
             f"{load * 100:g}% of the GPUs, placed one by one on {_cluster(trace)}. None leaves, "
             "and one that does not fit is skipped.",
-            f"Allocated: {percent:.2f}% of the GPUs.",
+            f"Allocated: {allocated:.2f}% of the GPUs.",
             *trace.notes,
         ]
     )
@@ -101,8 +107,8 @@ def _period(trace: Trace) -> str:
         return "Use is measured from the first submission to the last job's end."
     from_s, until_s = period
     return (
-        f"Use is measured over {_duration(until_s - from_s)}, from a warm-up of "
-        f"{_duration(from_s - trace.jobs[0].submit_s)} to the last submission. "
+        f"Use is measured over {duration(until_s - from_s)}, from a warm-up of "
+        f"{duration(from_s - trace.jobs[0].submit_s)} to the last submission. "
         "The other figures cover every job that ran."
     )
 
@@ -114,7 +120,7 @@ def _cluster(trace: Trace) -> str:
     return f"{nodes}, with {plural(cores, 'core')} and {plural(gpus, 'GPU')} in all"
 
 
-def _wrapped(paragraphs: Iterable[str]) -> list[str]:
+def wrapped(paragraphs: Iterable[str]) -> list[str]:
     return [
         line
         for paragraph in paragraphs

@@ -1,0 +1,145 @@
+"""A past as a workload to replay, and a replay's outcome as a past."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from cosched.core.errors import BadInputError
+from cosched.core.hardware import Hardware
+from cosched.core.job import State
+from cosched.core.request import WHOLE_GPU, Request, whole_gpus
+from cosched.core.trail import Holding, PastAttempt, Span
+from cosched.net.history import PastJob, PastNode
+from cosched.simulate.intake import Intake
+from cosched.simulate.machines import Machines, TooLargeError
+from cosched.simulate.past import Past, nodes_of
+from cosched.simulate.trace import Outcome, Stretch, Trace, TraceJob
+
+# Follows the id of a job's later attempts, which are replayed as jobs of their own.
+AGAIN = " again "
+_NOT_REPLAYED = (
+    "A replay gives each run what it held, from when it became eligible. Queues, partitions, "
+    "limits, reservations and outages are not replayed."
+)
+
+
+def hardware_of(nodes: Iterable[PastNode]) -> dict[str, Hardware]:
+    machines = Machines()
+    try:
+        for node in nodes:
+            machines.add(node.name, node.cores, node.memory_mib, node.gpu_models, node.devices)
+    except TooLargeError as error:
+        raise BadInputError(str(error)) from None
+    return machines.nodes
+
+
+def trace_of(past: Past, nodes: dict[str, Hardware], since: float = -math.inf) -> Trace:
+    """On the past's own clock. What was running or waiting at `since` is submitted then."""
+    intake = Intake()
+    runs = []
+    for job in past.jobs:
+        if not job.attempts:
+            intake.leave_out("that never started", job.tasks)
+        ready_at = job.eligible_at
+        for number, attempt in enumerate(job.attempts):
+            if attempt.ended_at > since:
+                runs.append((min(attempt.started_at, since), _traced(job, number, ready_at, since)))
+            ready_at = attempt.ended_at
+        if job.attempts and job.state in (State.RUNNING, State.FROZEN):
+            intake.count("The runtime so far is replayed for {} that had not ended.")
+    for _, traced in sorted(runs, key=lambda run: run[0]):
+        intake.add(traced)
+    intake.remark(_NOT_REPLAYED)
+    return Trace(nodes, intake.jobs(), intake.notes())
+
+
+def _traced(job: PastJob, number: int, ready_at: float, since: float) -> TraceJob:
+    attempt = job.attempts[number]
+    elapsed_s = attempt.ended_at - attempt.started_at
+    done = max(0, since - attempt.started_at) / elapsed_s if elapsed_s else 0
+    runtime_s = elapsed_s - attempt.frozen_s
+    # Schedulers let a job overrun for a while, and it held its cores for that time too.
+    limit_s = job.walltime_s and math.ceil(max(job.walltime_s, runtime_s) - done * runtime_s)
+    return TraceJob(
+        id=f"{job.id}{AGAIN}{number}" if number else job.id,
+        user=job.user,
+        submit_s=max(ready_at, since),
+        runtime_s=runtime_s * (1 - done),
+        walltime_s=limit_s,
+        request=_replayable(job.request, sum(each.gpu_milli for each in attempt.holdings)),
+        no_freeze=job.no_freeze,
+        priority=job.priority,
+        name=job.name,
+        account=job.account,
+    )
+
+
+@lru_cache(4096)
+def _replayable(request: Request, held_milli: int) -> Request:
+    """A simulated GPU has no memory size, so a share by memory becomes the share that was held."""
+    pieces = sum(group.count * group.gpus for group in request.groups)
+    groups = []
+    for group in request.groups:
+        if group.gpu_memory_mib and pieces:
+            milli = min(WHOLE_GPU, max(1, held_milli // pieces))
+            group = replace(group, gpu_memory_mib=None, gpu_milli=milli)
+        groups.append(replace(group, memory_mib=group.memory_mib or 1))
+    return replace(request, groups=tuple(groups))
+
+
+def outcome_of(past: Past, trace: Trace) -> Outcome:
+    """What really became of the trace's jobs. Time suspended is put at each run's end."""
+    outcome = Outcome([], {}, sum(span.amount for job in past.jobs for span in job.stranded))
+    replayed = {job.id for job in trace.jobs}
+    for job in past.jobs:
+        for number, attempt in enumerate(job.attempts):
+            job_id = f"{job.id}{AGAIN}{number}" if number else job.id
+            start, end = attempt.started_at, attempt.ended_at
+            paused = end - attempt.frozen_s
+            for node, cores, gpu_milli in attempt.holdings if job_id in replayed else ():
+                held = max(1, cores), whole_gpus(gpu_milli), 0
+                outcome.stretches.append(Stretch(job_id, node, start, paused, *held))
+                if paused < end:
+                    outcome.stretches.append(Stretch(job_id, node, paused, end, 0, 0, 0))
+    return outcome
+
+
+def past_of(trace: Trace, outcome: Outcome) -> Past:
+    by_job: defaultdict[str, list[Stretch]] = defaultdict(list)
+    for stretch in outcome.stretches:
+        by_job[stretch.job].append(stretch)
+    jobs = []
+    for job in trace.jobs:
+        if not (stretches := by_job.get(job.id)):
+            continue
+        holdings = {
+            s.node: Holding(s.node, s.cores, round(s.gpus * WHOLE_GPU))
+            for s in stretches
+            if s.cores
+        }
+        freezes = {(s.start_s, s.end_s) for s in stretches if not s.cores}
+        frozen = [Span(start, end, end - start) for start, end in freezes]
+        start, end = min(s.start_s for s in stretches), max(s.end_s for s in stretches)
+        frozen_s = sum(span.amount for span in frozen)
+        jobs.append(
+            PastJob(
+                id=job.id,
+                name=job.name,
+                user=job.user,
+                account=job.account,
+                state=State.COMPLETED,
+                request=job.request,
+                walltime_s=job.walltime_s,
+                submitted_at=job.submit_s,
+                eligible_at=job.submit_s,
+                ended_at=end,
+                attempts=[PastAttempt(start, end, tuple(holdings.values()), frozen_s)],
+                frozen=frozen,
+                stranded=outcome.stranded.get(job.id, []),
+            )
+        )
+    now = max((job.ended_at or 0 for job in jobs), default=trace.jobs[-1].submit_s)
+    return Past("simulation", jobs, nodes_of(trace.nodes), now, list(trace.notes))
