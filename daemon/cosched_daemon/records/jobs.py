@@ -1,0 +1,113 @@
+"""A page of the jobs' past, at a cost that does not grow with the history or with an array."""
+
+from typing import Any
+
+from cosched.core.job import JobRecord, State, Task
+from cosched.core.trail import Span, Trail
+from cosched.net.calls import FindJobs
+from cosched.net.history import ExportJobs, JobsPage, PastJob
+from cosched_daemon import history
+from cosched_daemon.part import Host
+
+TASKS_AT_ONCE = 250
+# Wide jobs make a page shorter.
+HOLDINGS_AT_ONCE = 5000
+_MOST_PARENTS = 100
+_ON_ENDING = ("afterok", "afterany", "afternotok")
+
+
+def page(host: Host, call: ExportJobs, recorded_since: float, now: float) -> JobsPage:
+    store, cluster = host.store, host.cluster
+    search = FindJobs(max(0, call.job - 1), ended_too=True, since=call.since)
+    found, searched_to = history.find(cluster, store, search, 1)
+    if not found:
+        return JobsPage([], None if searched_to is None else (searched_to + 1, 0))
+    first = found[0], call.task if found[0] == call.job else 0
+    records = store.records_after(first[0] - 1, TASKS_AT_ONCE, ended_too=True)
+    wanted = {n: r for n, r in records.items() if r and r.submitted_at < call.until}
+    if not wanted and any(records.values()):
+        return JobsPage([], None)
+    last = max(wanted or records, default=first[0])
+    jobs: list[PastJob] = []
+    following, tasks, holdings = (last + 1, 0), 0, 0
+    for (number, position), task in store.tasks_from(first, last, TASKS_AT_ONCE):
+        if job := cluster.jobs.get(number):
+            task = job.live.get(job.task_id(position), task)
+        if task and number in wanted and (task.ended_at or now) >= min(call.since, now):
+            jobs.append(_past(host, wanted[number], task, recorded_since, now))
+            holdings += sum(len(attempt.holdings) for attempt in jobs[-1].attempts)
+        if (tasks := tasks + 1) == TASKS_AT_ONCE or holdings >= HOLDINGS_AT_ONCE:
+            following = number, position + 1
+            break
+    for number, record in wanted.items():
+        job = cluster.jobs.get(number) if first <= (number, 0) < following else None
+        # The waiting tasks that have a record of their own are listed by it.
+        if job and (count := job.waiting.bit_count() - (len(job.live) - job.running)) > 0:
+            jobs.append(_job(record, str(number), State.PENDING, tasks=count))
+    return JobsPage(jobs, following)
+
+
+def _past(host: Host, record: JobRecord, task: Task, recorded_since: float, now: float) -> PastJob:
+    trail = task.trail or Trail()
+    attempts, frozen = list(trail.attempts), list(trail.frozen)
+    if task.started_at is not None and task.shares:
+        attempts.append(task.as_attempt(task.ended_at or now))
+        frozen += [
+            Span(at, at + seconds, seconds) for at, seconds in task.freezes if seconds > 1e-6
+        ]
+        if task.frozen_at is not None and now > task.frozen_at:
+            frozen.append(Span(task.frozen_at, now, now - task.frozen_at))
+    stranded = trail.stranded.spans() if trail.stranded else []
+    undated_s = task.stranded_gpu_s - sum(span.amount for span in stranded)
+    undated = bool(attempts) and undated_s > 0.01
+    if undated:
+        start = attempts[0].started_at
+        end = min((span.start for span in stranded), default=attempts[-1].ended_at)
+        stranded.append(Span(start, max(end, start + 0.001), undated_s))
+    idle = trail.idle.spans() if trail.idle else None
+    if idle is None and record.spec.request.gpus and attempts:
+        seen = _is_seen(host, task) or any(
+            each.measured and each.measured.gpu_utilisation_percent is not None for each in attempts
+        )
+        idle = [] if seen and attempts[0].started_at >= recorded_since else None
+    return _job(
+        record,
+        str(task.id),
+        task.state if task.frozen_at is None else State.FROZEN,
+        ended_at=task.ended_at,
+        attempts=attempts,
+        forgotten_attempts=max(0, task.attempts - record.attempt_floor - len(attempts)),
+        frozen=frozen,
+        stranded=stranded,
+        stranded_undated=undated,
+        idle=idle,
+    )
+
+
+def _is_seen(host: Host, task: Task) -> bool:
+    """Whether the use of a running task's GPUs is being measured."""
+    sessions = (host.sessions.by_node.get(share.node) for share in task.shares if share.gpu_milli)
+    usages = (session.job_usage.get(task.attempt) for session in sessions if session)
+    return any(usage and usage.gpu_utilisation_percent is not None for usage in usages)
+
+
+def _job(record: JobRecord, job_id: str, state: State, **fields: Any) -> PastJob:
+    spec = record.spec
+    parents = [
+        str(each.on) for each in spec.dependencies[:_MOST_PARENTS] if each.kind in _ON_ENDING
+    ]
+    return PastJob(
+        id=job_id,
+        name=spec.name,
+        user=record.owner.name,
+        account=spec.account or "",
+        state=state,
+        request=spec.request,
+        walltime_s=spec.walltime_s,
+        no_freeze=spec.no_freeze,
+        priority=spec.priority,
+        submitted_at=record.submitted_at,
+        eligible_at=max(record.submitted_at, spec.begin_at or 0),
+        after=tuple(parents),
+        **fields,
+    )
