@@ -1,0 +1,69 @@
+"""A cluster's past, from its daemon."""
+
+from cosched.client import Client
+from cosched.net.history import (
+    ExportJobs,
+    ExportNodes,
+    ExportSamples,
+    JobsPage,
+    NodesPage,
+    PastJob,
+    Sample,
+)
+from cosched.progress import progress
+from cosched.report.period import Period
+from cosched.simulate.past import Past, claims_by_node, least_node
+
+
+def fetch_past(client: Client, since: float | None, until: float | None) -> Past:
+    first = page = client.call(ExportNodes(since or 0), NodesPage)
+    # One that is removed between two pages is on both.
+    nodes = {(node.name, node.added_at): node for node in page.nodes}
+    while page.next:
+        page = client.call(ExportNodes(since or 0, page.next), NodesPage)
+        nodes |= {(node.name, node.added_at): node for node in page.nodes}
+    past = Past("history", [], list(nodes.values()), first.now, recorded_since=first.recorded_since)
+    cursor: tuple[int, int] | None = 0, 0
+    with progress("Reading", None, "jobs") as tell:
+        while cursor:
+            call = ExportJobs(since or 0, past.now if until is None else until, *cursor)
+            jobs = client.call(call, JobsPage)
+            past.jobs += jobs.jobs
+            cursor = jobs.next
+            tell(len(past.jobs))
+    _follow_dependencies(past.jobs)
+    _add_forgotten_nodes(past)
+    return past
+
+
+def fetch_samples(client: Client, period: Period) -> list[Sample]:
+    return client.call(ExportSamples(*period), list[Sample])
+
+
+def _follow_dependencies(jobs: list[PastJob]) -> None:
+    """A job did not wait for the scheduler while it waited for another."""
+    ended_at: dict[str, float] = {}
+    for job in jobs:
+        for name in {job.id, job.id.partition("_")[0]}:
+            ended_at[name] = max(ended_at.get(name, 0), job.ended_at or float("inf"))
+    for job in jobs:
+        eligible_at = max([job.eligible_at, *(ended_at.get(parent, 0) for parent in job.after)])
+        job.eligible_at = min([eligible_at, *(each.started_at for each in job.attempts[:1])])
+
+
+def _add_forgotten_nodes(past: Past) -> None:
+    """Those that were removed before the daemon kept records of them."""
+    began = past.recorded_since or 0
+    known = {node.name for node in past.nodes if (node.added_at or 0) < began}
+    early = (job for job in past.jobs if job.attempts and job.attempts[-1].ended_at < began)
+    forgotten = {name: held for name, held in claims_by_node(early).items() if name not in known}
+    for name, claims in forgotten.items():
+        node = least_node(name, claims)
+        node.added_at = min(claim.stint.start for claim in claims)
+        node.removed_at = max(claim.stint.end for claim in claims)
+        past.nodes.append(node)
+    if forgotten:
+        past.notes.append(
+            "A node that was removed before records began counts from its first job to its last, "
+            "as large as the most that its jobs held at once."
+        )

@@ -1,0 +1,137 @@
+"""Makes a report from the daemon, from accounting logs, or from a simulation of a trace."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from cosched.client import Client
+from cosched.core.errors import BadInputError
+from cosched.core.units import format_duration, plural
+from cosched.progress import progress
+from cosched.report import figures
+from cosched.report.fetch import fetch_past, fetch_samples
+from cosched.report.period import Period, parse_moment
+from cosched.report.replay import replay, trace_for
+from cosched.report.usage import JobUse
+from cosched.simulate import engine
+from cosched.simulate.load import load_files
+from cosched.simulate.past import Past
+from cosched.simulate.recorded import past_of
+from cosched.simulate.source import quoted, read_source
+from cosched.simulate.summary import ASSUMPTIONS
+from cosched.simulate.trace import Trace
+from cosched.spelling import hint
+
+REPLAYS = ("cosched", "shared", "static", "exclusive")
+_DAY_S = 86_400
+
+
+@dataclass(kw_only=True)
+class Order:
+    """As the user wrote it."""
+
+    files: Sequence[Path] = ()
+    nodes: Path | None = None
+    since: str | None = None
+    until: str | None = None
+    policy: str | None = None
+    replays: str | None = None
+
+
+class Made(NamedTuple):
+    report: figures.Report
+    uses: list[JobUse]
+    past: Past
+
+
+def make(order: Order, now: float, client: Client | None = None) -> Made:
+    policies = _policies(order.replays)
+    policy = _policy("--policy", order.policy or "cosched")
+    trace, unfit = None, 0
+    if order.files:
+        loaded = load_files(order.files, read_source(order.nodes) if order.nodes else None)
+        since, until = _limits(order, None if isinstance(loaded, Trace) else now)
+        if isinstance(loaded, Trace):
+            with progress(policy, len(loaded.jobs), "jobs") as tell:
+                outcome = engine.run(loaded, policy, tell)
+            trace, past, unfit = loaded, past_of(loaded, outcome), len(outcome.unfit)
+            policies = [other for other in policies if other != policy]
+        elif order.policy:
+            raise BadInputError("--policy is for a trace; compare policies on a log with --replay")
+        else:
+            past = loaded
+        period = _period(past, since, until)
+    else:
+        client = client or Client()
+        since, until = _limits(order, now)
+        past = fetch_past(client, since, until)
+        period = _period(past, since, until)
+        past.samples = fetch_samples(client, period)
+    with progress("Adding up", None):
+        uses = figures.uses_of(past, period)
+        report = figures.report(past, uses, period, policy if trace else None)
+    report.unfit = unfit
+    if policies and not trace and (trace := trace_for(past, period)):
+        report.notes += trace.notes
+    if policies and trace:
+        report.replays = replay(trace, past, period, policies)
+    report.notes += _about_simulations([report, *report.replays])
+    return Made(report, uses, past)
+
+
+def _about_simulations(summaries: Sequence[figures.Summary]) -> list[str]:
+    simulated = [each for each in summaries if each.simulated]
+    notes = [
+        f"Under {each.policy}, {plural(each.unfit, 'job')} can never fit and is left out."
+        if each.unfit == 1
+        else f"Under {each.policy}, {each.unfit} jobs can never fit and are left out."
+        for each in simulated
+        if each.unfit
+    ]
+    if any(each.policy == "exclusive" and each.installed_gpu_hours for each in simulated):
+        notes.append("Under exclusive, a GPU beside free cores counts as unused, not as stranded.")
+    return [*notes, " ".join(["Simulations assume:", *ASSUMPTIONS])] if simulated else notes
+
+
+def _policy(option: str, text: str) -> str:
+    if (name := text.strip().lower()) not in engine.POLICIES:
+        known = hint(name, engine.POLICIES, f"; choose from {', '.join(engine.POLICIES)}")
+        raise BadInputError(f"{option}: there is no policy {quoted(name)}{known}")
+    return name
+
+
+def _policies(text: str | None) -> list[str]:
+    named = {None: REPLAYS, "none": (), "all": engine.POLICIES}.get(text)
+    if named is not None:
+        return list(named)
+    return list(dict.fromkeys(_policy("--replay", name) for name in (text or "").split(",")))
+
+
+def _limits(order: Order, now: float | None) -> tuple[float | None, float | None]:
+    since, until = (
+        None if text is None else parse_moment(option, text, now)
+        for option, text in (("--since", order.since), ("--until", order.until))
+    )
+    if since is not None and until is not None and since >= until:
+        raise BadInputError(f"--since {order.since} is not before --until {order.until}")
+    return since, until
+
+
+def _period(past: Past, since: float | None, until: float | None) -> Period:
+    """Only a simulation goes on, empty, past its last event."""
+    if until is None or (until > past.now and past.origin != "simulation"):
+        until = past.now
+    if since is None:
+        arrivals = (node.added_at or past.recorded_since or until for node in past.nodes)
+        first_job = min((job.submitted_at for job in past.jobs), default=None)
+        since = min(until, min(arrivals, default=until) if first_job is None else first_job)
+        first_end = min((job.ended_at for job in past.jobs if job.ended_at), default=since)
+        if past.origin in ("slurm", "pbs") and first_end - since > _DAY_S:
+            past.notes.append(
+                f"No job ends in the first {format_duration(first_end - since)}. If the log "
+                "begins later than its oldest job, give its start with --since."
+            )
+    if since > until:
+        past.notes.append("The period begins after the end of the records.")
+    return Period(since, max(since, until))

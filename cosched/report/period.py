@@ -1,0 +1,108 @@
+"""The time that a report covers, and amounts spread over it."""
+
+import math
+import re
+from datetime import datetime, timedelta
+from itertools import accumulate
+from typing import NamedTuple
+
+from cosched.core.errors import BadInputError
+from cosched.core.units import format_duration, parse_duration_s
+from cosched.simulate.source import quoted
+
+_LATEST = 1e11
+MAX_STEPS = 360
+_STEPS_S = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21_600, 43_200, 86_400)
+
+
+class Period(NamedTuple):
+    since: float
+    until: float
+
+    @property
+    def seconds(self) -> float:
+        return self.until - self.since
+
+    def overlap_s(self, start: float, end: float) -> float:
+        return max(0.0, min(end, self.until) - max(start, self.since))
+
+    @property
+    def step_s(self) -> float:
+        """A round time that cuts it into at most `MAX_STEPS`."""
+        least_s = self.seconds / MAX_STEPS
+        days = math.ceil(least_s / 86_400)
+        return next((s for s in (0.1, 0.5, *_STEPS_S) if s >= least_s), days * 86_400)
+
+    def steps(self, step_s: float) -> list["Period"]:
+        """The last may be shorter."""
+        starts = (self.since + n * step_s for n in range(math.ceil(self.seconds / step_s - 1e-4)))
+        return [Period(start, min(start + step_s, self.until)) for start in starts]
+
+
+class Series:
+    """A level over a period, such as the cores in use. Adding takes the same time however long."""
+
+    def __init__(self, period: Period, step_s: float) -> None:
+        self._since, self._until, self._step_s = *period, step_s
+        count = math.ceil(period.seconds / self._step_s) + 2
+        # The changes of level at the start of each step, and what those within it add to that.
+        self._changes = [0.0] * count
+        self._parts = [0.0] * count
+
+    def add(self, start: float, end: float, level: float) -> None:
+        start, end = max(start, self._since) - self._since, min(end, self._until) - self._since
+        if end > start:
+            first, missed_s = divmod(start, self._step_s)
+            last, more_s = divmod(end, self._step_s)
+            self._changes[int(first)] += level
+            self._changes[int(last)] -= level
+            self._parts[int(first)] -= level * missed_s
+            self._parts[int(last)] += level * more_s
+
+    def means(self, steps: list[Period]) -> list[float]:
+        levels = zip(accumulate(self._changes), self._parts, steps, strict=False)
+        return [
+            max(0.0, round((level * self._step_s + part) / step.seconds, 4))
+            for level, part, step in levels
+        ]
+
+
+def parse_moment(option: str, text: str, now: float | None) -> float:
+    """With no `now`, it is a time on a trace's own clock."""
+    text = text.strip()
+    try:
+        if re.fullmatch(r"\d+\.?\d*", text, re.ASCII):
+            at = float(text)
+            if now is not None and re.fullmatch(r"20\d{2}(\d{4})?", text):
+                raise ValueError  # It looks like a year or a date, and would be read as 1970.
+        elif now is None:
+            at = parse_duration_s(text)
+        else:
+            at = _calendar(text.lower(), now)
+    except (ValueError, OverflowError, OSError, BadInputError):
+        at = math.nan
+    if not 0 <= at <= _LATEST:
+        forms = "2030-01-31, 2030-01-31T08:00, 7d for that long ago, today or a Unix time"
+        forms = forms if now else "a time on the trace's clock, such as 86400 or 1d"
+        raise BadInputError(f"{option} {quoted(text)} is not a time; write {forms}")
+    return at
+
+
+def _calendar(text: str, now: float) -> float:
+    if text == "now":
+        return now
+    if text in ("today", "yesterday"):
+        midnight = datetime.fromtimestamp(now).replace(hour=0, minute=0, second=0, microsecond=0)
+        return (midnight - timedelta(days=text == "yesterday")).timestamp()
+    if re.match(r"\d{4}-\d\d-", text):
+        return datetime.fromisoformat(text.upper()).timestamp()
+    return max(0, now - parse_duration_s(text))
+
+
+def show_period(period: Period, *, calendar: bool) -> str:
+    if not calendar:
+        return f"from {' to '.join(map(format_duration, period))} on the trace's clock"
+    since, until = (datetime.fromtimestamp(at).astimezone() for at in period)
+    clock = "%H:%M" if period.seconds >= 3600 else "%H:%M:%S"
+    end = f"{until:{clock}}" if since.date() == until.date() else f"{until:%Y-%m-%d {clock}}"
+    return f"from {since:%Y-%m-%d {clock}} to {end} {until:%Z}"

@@ -1,0 +1,43 @@
+"""The same jobs under other policies, measured over the same period."""
+
+from collections.abc import Sequence
+
+from cosched.progress import progress_bars
+from cosched.report.figures import Summary, present, summarise, uses_of
+from cosched.report.period import Period
+from cosched.simulate.compare import judge_each
+from cosched.simulate.past import Past
+from cosched.simulate.recorded import hardware_of, past_of, trace_of
+from cosched.simulate.trace import Outcome, Trace
+
+
+def trace_for(past: Past, period: Period) -> Trace | None:
+    """The jobs that were running, waiting or submitted within the period, on its nodes."""
+    nodes = present(past, period)
+    trace = trace_of(past, hardware_of(nodes), period.since)
+    trace.jobs = [job for job in trace.jobs if job.submit_s <= period.until]
+    lives = (node for node in past.nodes if node.added_at or node.removed_at)
+    margin_s = period.seconds / 100
+    inner = Period(period.since + margin_s, period.until - margin_s)
+    if any(
+        inner.since < (at or 0) < inner.until for n in lives for at in (n.added_at, n.removed_at)
+    ):
+        trace.notes.append("Nodes came or went, and a replay has all of them all the time.")
+    return trace if trace.jobs and nodes and period.seconds else None
+
+
+def replay(trace: Trace, past: Past, period: Period, policies: Sequence[str]) -> list[Summary]:
+    # A job that waited from before the period is submitted at its start, and is in no wait.
+    early = {job.id for job in past.jobs if job.eligible_at < period.since}
+
+    def judge(trace: Trace, policy: str, outcome: Outcome) -> Summary:
+        replayed = past_of(trace, outcome)
+        uses = uses_of(replayed, period)
+        for use in uses:
+            use.wait_s = None if use.id in early else use.wait_s
+        summary = summarise(replayed, uses, period, policy)
+        summary.unfit = len(outcome.unfit)
+        return summary
+
+    with progress_bars(policies, len(trace.jobs)) as tell:
+        return judge_each(trace, policies, tell, judge)

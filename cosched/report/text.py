@@ -1,0 +1,80 @@
+"""A report in a terminal of 80 columns."""
+
+import sys
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from statistics import fmean
+
+from cosched.cli.output import printable
+from cosched.cli.table import GAP, align, column_widths, paint, shorten
+from cosched.report import wording
+from cosched.report.figures import Report
+from cosched.report.timeline import Step
+from cosched.report.wording import Table
+from cosched.simulate.summary import WIDTH, wrapped
+
+ROWS_SHOWN = 10
+_CHART_COLUMNS = 60
+
+
+def lines(report: Report) -> Iterator[str]:
+    yield paint(wording.title(report), "bold")
+    yield from wrapped([wording.subtitle(report)])
+    yield ""
+    facts = wording.facts(report)
+    widths = column_widths(facts)
+    for name, value, remark in facts:
+        yield f"{name:{widths[0]}}{GAP}{value:>{widths[1]}}{GAP}{remark}"
+    if report.jobs:
+        yield ""
+        yield from _charts(report)
+    if report.replays:
+        simulated = "all simulated" if report.simulated else "simulated beside what was recorded"
+        yield from ("", f"The same jobs under other policies, {simulated}:")
+        yield from _table(wording.policies(report))
+    tables = [
+        (wording.sums("User", report.users, report), "user"),
+        (wording.sums("Account", report.accounts, report), "account"),
+        (wording.leaks(report), "job"),
+    ]
+    for table, by in tables:
+        if table.rows:
+            yield ""
+            yield from _table(table._replace(rows=table.rows[:ROWS_SHOWN]))
+        if len(table.rows) > ROWS_SHOWN:
+            yield f"These are the largest; --csv --by {by} lists all."
+    legend = wording.legend([table for table, _ in tables])
+    if remarks := [*([f"{legend}."] if legend else []), *report.notes]:
+        yield ""
+        yield from wrapped(remarks)
+
+
+def _table(table: Table) -> list[str]:
+    """Names give way to figures, the widest first."""
+    rows = [table.header, *([printable(cell.text) for cell in row] for row in table.rows)]
+    widths = column_widths(rows)
+    for _ in range(sum(widths) + len(GAP) * (len(widths) - 1) - WIDTH):
+        widest = max(range(table.words), key=widths.__getitem__)
+        widths[widest] = max(8, widths[widest] - 1)
+    fitted = [list(map(shorten, row, widths)) for row in rows]
+    return align(fitted, "<" * table.words + ">" * (len(widths) - table.words))
+
+
+def _charts(report: Report) -> Iterator[str]:
+    unicode = (getattr(sys.stdout, "encoding", None) or "").lower().startswith("utf")
+    marks = " ▁▂▃▄▅▆▇█" if unicode else " 123456789"
+    steps = report.timeline
+    bounds = [len(steps) * n // _CHART_COLUMNS for n in range(_CHART_COLUMNS + 1)]
+
+    def chart(label: str, share: Callable[[Step], float]) -> str:
+        groups = (steps[a : max(b, a + 1)] for a, b in pairwise(bounds))
+        means = (min(1, fmean(map(share, group))) for group in groups)
+        top = len(marks) - 1
+        return f"{label:9}|{''.join(marks[max(m > 0, round(m * top))] for m in means)}| 0-100%"
+
+    if steps:
+        yield chart("Cores", lambda s: (s.cores_of_cpu_jobs + s.cores_of_gpu_jobs) / (s.cores or 1))
+    if steps and report.gpus:
+        yield chart("GPUs", lambda step: step.gpus_allocated / (step.gpus or 1))
+    if steps and report.stranded_gpu_hours:
+        yield chart("Stranded", lambda step: step.gpus_stranded / (step.gpus or 1))
