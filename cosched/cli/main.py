@@ -41,6 +41,7 @@ SECTIONS = {
         "advise": ("cosched.cli.advise", "find the least resources that meet a deadline"),
         "status": ("cosched.cli.status", "show who has which cores and GPUs"),
         "top": ("cosched.top.command", "watch the nodes and the queue, live"),
+        "report": ("cosched.cli.report", "show use, waits and leaks over a period"),
         "completion": ("cosched.cli.completion", "print Tab completion for bash, zsh or fish"),
         "shims": ("cosched.cli.shims", "put sbatch, srun, qsub and their kin in a folder"),
     },
