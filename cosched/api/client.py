@@ -41,6 +41,9 @@ class Client:
     def __repr__(self) -> str:
         return f"cosched.Client({os.fspath(self._client.path)!r})"
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Client, (self._client.path,)
+
     def submit(self, command: Words | None = None, /, **options: Unpack[Options]) -> str:
         """Queue a command, a `script` or a `shell` line. Returns its id once the job is stored.
 

@@ -100,6 +100,8 @@ class MainPage(Page):
             lines.append(
                 Text.assemble("Filter: ", (" ".join(known.words), "bold"), "  (Esc clears)")
             )
+        for line in lines:
+            line.truncate(self.size.width)
         self._summary.update(Text("\n").join(lines))
         self._legend.update(rows.legend(known.every, self.size.width))
         self.set_class(self.size.height >= _ROOMY_ROWS or len(known.matching) <= 4, "roomy")

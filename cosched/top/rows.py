@@ -21,6 +21,7 @@ from cosched.usage import JobUsage
 Cell = str | Text
 _MOST_NAME_CELLS = 20
 _WIDE = 110
+_LONGEST_BAR = 40
 _COLOURS = {State.RUNNING: "green", State.FROZEN: "bright_blue", State.HELD: "yellow"}
 
 
@@ -35,7 +36,7 @@ def totals(nodes: Sequence[NodeBrief], width: int) -> Iterator[Text]:
         measured = "use unknown" if used in "?-" else f"{used} used"
         sentences.append(f"{allocated} allocated, {measured}{notes}")
     # In steps, so that the bars keep their length as the figures change.
-    bar = max(10, min(width // 2, width - 7 - max(map(len, sentences))) // 10 * 10)
+    bar = max(10, min(_LONGEST_BAR, width - 7 - max(map(len, sentences))) // 10 * 10)
     for (title, letters, *_), sentence in zip(kinds, sentences, strict=True):
         yield Text.assemble(title.ljust(6), painted(marks.scaled(letters, bar)), " ", sentence)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -139,7 +140,7 @@ def test_an_end_during_an_outage_is_told(client, shared):
     job = client.submit(shell=f"echo > began; {until('gate')}; echo > ended")
     events = client.events()
     shared.read("began")
-    [node] = client.nodes()
+    [node] = pickle.loads(pickle.dumps(client)).nodes()
     assert (node.emulated, node.cores_allocated, node.jobs) == (True, 1, (job,))
     shared.kill("daemon")
     with pytest.raises(cosched.UnreachableError):

@@ -90,6 +90,7 @@ def test_a_filter_finds_jobs_and_the_nodes_that_they_are_on(staged, monkeypatch)
     assert (jobs(), jobs(running=False)) == ([*"12345", "6_1"], ["6", "7"])
     assert (jobs("frozen"), jobs("2"), jobs("WING", "bob", "gpu1")) == ([frozen], ["2"], ["6_1"])
     assert (jobs("held", running=False), jobs("bob", "frozen")) == (["7"], [])
+    assert (jobs("stranded"), jobs("idle")) == (["6_1"], [])
     assert (nodes("bob"), nodes("frozen"), nodes("n1", "bob")) == ({"gpu12"}, {"n1"}, set())
     assert (nodes("stranded"), nodes("lent"), nodes()) == ({"gpu12"}, {"n1"}, None)
 

@@ -16,7 +16,7 @@ from cosched.usage import GpuUsage
 from cosched_daemon.node_briefs import Briefs
 from cosched_daemon.part import Host
 
-_JOBS_A_STEP = 100
+_JOBS_A_STEP = 500
 
 
 @dataclass(slots=True)
@@ -40,7 +40,7 @@ class Survey:
     gpu_power_w: list[float] = field(default_factory=list)
     # By queue: the configured ones, and any other that a job is in.
     jobs: dict[str, Counter[State]] = field(default_factory=lambda: defaultdict(Counter))
-    longest_wait_s: dict[str, float] = field(default_factory=dict)
+    longest_wait_s: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     # By user.
     user_cores: Counter[str] = field(default_factory=Counter)
     user_gpu_milli: Counter[str] = field(default_factory=Counter)
@@ -54,8 +54,7 @@ class Survey:
         self._add_running(cluster)
         jobs = list(cluster.jobs.values())
         for start in range(0, len(jobs), _JOBS_A_STEP):
-            for job in jobs[start : start + _JOBS_A_STEP]:
-                self._add_job(job)
+            self._add_jobs(jobs[start : start + _JOBS_A_STEP])
             yield
 
     def _add_node(self, host: Host, node: NodeBrief) -> None:
@@ -91,13 +90,19 @@ class Survey:
                 self.user_cores[key[0]] += cores
                 self.user_gpu_milli[key[0]] += cluster.gpus_in_queue[key]
 
-    def _add_job(self, job: Job) -> None:
-        queue = job.spec.queue or DEFAULT_QUEUE
-        counts, (pending, held, running, _) = self.jobs[queue], job.counted
-        counts[State.RUNNING] += running
-        counts[State.PENDING] += pending
-        counts[State.HELD] += held
-        wait_s = self.began_at - max(job.record.submitted_at, job.spec.begin_at or 0)
-        unstarted = pending and job.record.started_at is None
-        if unstarted and wait_s > self.longest_wait_s.get(queue, 0) and job.next_to_start():
-            self.longest_wait_s[queue] = wait_s
+    def _add_jobs(self, jobs: list[Job]) -> None:
+        """Most jobs are alike in queue and counts, and are added together."""
+        for (queue, counted), like in Counter([(j.spec.queue, j.counted) for j in jobs]).items():
+            counts, (pending, held, running, _) = self.jobs[queue or DEFAULT_QUEUE], counted
+            counts[State.RUNNING] += like * running
+            counts[State.PENDING] += like * pending
+            counts[State.HELD] += like * held
+        for job in jobs:
+            queue = job.spec.queue or DEFAULT_QUEUE
+            if self.began_at - job.record.submitted_at > self.longest_wait_s[queue]:
+                self._add_wait(job, queue)
+
+    def _add_wait(self, job: Job, queue: str) -> None:
+        if job.counted[0] and job.record.started_at is None and job.next_to_start():
+            wait_s = self.began_at - max(job.record.submitted_at, job.spec.begin_at or 0)
+            self.longest_wait_s[queue] = max(self.longest_wait_s[queue], wait_s)

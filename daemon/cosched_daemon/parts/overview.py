@@ -48,7 +48,7 @@ class Overviews(Part):
         marks = {word for word, letter in _MARKS.items() if letter in letters}
         left = [w for w in _unmatched(words, f"{node.name}\n{node.state}") if w not in marks]
         tenants = self.host.cluster.nodes[node.name].tenants.values()
-        return not left or any(not _unmet(left, each.job, each.task) for each in tenants)
+        return not left or any(not self._unmet(left, each.job, each.task) for each in tenants)
 
     def _matches(self, call: MatchJobs) -> Matches:
         cluster, words = self.host.cluster, [word.lower() for word in call.words]
@@ -57,34 +57,44 @@ class Overviews(Part):
                 cluster.nodes[call.node].tenants.values() if call.node in cluster.nodes else ()
             )
             return Matches(tuple(sorted(tenant.task.id for tenant in tenants)))
-        numbers = sorted(cluster.jobs)
+        held = (node.tenants for node in cluster.nodes.values())
+        numbers = sorted(
+            {a.task.job for each in held for a in each} if call.running else cluster.jobs
+        )
         start = bisect_right(numbers, call.after)
         ids: list[JobId] = []
         for looked_at, number in enumerate(numbers[start : start + JOBS_AT_ONCE], start + 1):
             job = cluster.jobs[number]
             if call.running and job.running:
                 tasks = (task for task in job.live.values() if task.state is State.RUNNING)
-                ids += sorted(task.id for task in tasks if not (words and _unmet(words, job, task)))
-            elif not call.running and job.waiting and not (words and _unmet(words, job, None)):
+                ids += sorted(
+                    task.id for task in tasks if not (words and self._unmet(words, job, task))
+                )
+            elif not call.running and job.waiting and not (words and self._unmet(words, job, None)):
                 ids.append(JobId(number))
             if len(ids) >= JOBS_AT_ONCE or looked_at == start + JOBS_AT_ONCE:
                 return Matches(tuple(ids), number)
         return Matches(tuple(ids))
 
-
-def _unmet(words: list[str], job: Job, task: Task | None) -> bool:
-    """Without a task, for the part of the job that waits. An id must match whole."""
-    spec = job.spec
-    text = f"{spec.name}\n{job.record.owner.name}\n{spec.queue or ''}\n{spec.account or ''}"
-    if not (left := _unmatched(words, text)):
-        return False
-    whole = {str(job.number), "gpu" if job.wants_gpus else "cpu"}
-    if task is None:
-        return not whole.union(["held" if job.record.held_by else "pending"]).issuperset(left)
-    whole |= {str(task.id), "running" if task.frozen_at is None else "frozen"}
-    whole |= {"filler"} if task.shares[0].filling else set()
-    nodes = "\n".join([share.node for share in task.shares])
-    return not whole.issuperset(_unmatched(left, nodes))
+    def _unmet(self, words: list[str], job: Job, task: Task | None) -> bool:
+        """Without a task, for the part of the job that waits. An id must match whole."""
+        spec = job.spec
+        text = f"{spec.name}\n{job.record.owner.name}\n{spec.queue or ''}\n{spec.account or ''}"
+        if not (left := _unmatched(words, text)):
+            return False
+        whole = {str(job.number), "gpu" if job.wants_gpus else "cpu"}
+        if task is None:
+            return not whole.union(["held" if job.record.held_by else "pending"]).issuperset(left)
+        whole |= {str(task.id), "running" if task.frozen_at is None else "frozen"}
+        for share in task.shares:
+            if share.filling:
+                whole.add("filler")
+            elif node := self.host.cluster.nodes.get(share.node):
+                if "stranded" in left and node.room.stranded_gpus:
+                    whole.add("stranded")
+                if not node.slack.idle_gpus.keys().isdisjoint(share.gpu_milli):
+                    whole.add("idle")
+        return not whole.issuperset(_unmatched(left, "\n".join(s.node for s in task.shares)))
 
 
 def _unmatched(words: Iterable[str], text: str) -> list[str]:
