@@ -134,6 +134,12 @@ def test_a_reload_moves_or_ends_it_and_a_port_in_use_is_tried_again(daemon, monk
             get(closed)
 
 
+def test_a_host_that_is_not_an_address_is_named_in_the_log(daemon, caplog):
+    daemon.config.write_text(f'metrics_port = {daemon.port}\nmetrics_host = "127.0.0"')
+    daemon.server.reload()
+    assert "'127.0.0' does not appear to be an IPv4 or IPv6 address" in caplog.text
+
+
 def test_without_the_setting_the_library_is_not_loaded():
     code = "import sys, cosched_daemon.parts.metrics; print('prometheus_client' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from ipaddress import ip_address
 from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
@@ -23,6 +24,7 @@ from cosched_daemon.metrics.families import Reading, families
 log = logging.getLogger(__name__)
 
 MOST_CONNECTIONS = 16
+_NAMED_HOSTS = {"*": "0.0.0.0", "localhost": "127.0.0.1"}
 _LIFETIME_S = 10
 _BETWEEN_CONNECTIONS_S = 0.05
 
@@ -44,15 +46,17 @@ class Endpoint(socketserver.ThreadingTCPServer, Collector):
     request_queue_size = 128
 
     def __init__(self, host: str, port: int, reading: Reading) -> None:
-        """Raises `OSError`. Replace `reading` to publish another."""
+        """Raises `OSError` or `ValueError`. Replace `reading` to publish another."""
         self.reading = reading
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
         self._deadlines: dict[Any, float] = {}
         self._closed = threading.Event()
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        super().__init__(("" if host == "*" else host.strip("[]"), port), _Handler)
+        # Never a name, since looking one up could hold the loop for seconds.
+        address = ip_address(_NAMED_HOSTS.get(host, host.strip("[]")))
+        self.address_family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
+        super().__init__((str(address), port), _Handler)
         self.timeout = 1
         self._thread = threading.Thread(target=self._serve, name="metrics", daemon=True)
         self._thread.start()

@@ -72,9 +72,9 @@ class Exporter:
         """A former leader on this host may still hold the port, so it goes on trying."""
         try:
             self._endpoint = Endpoint(*self.address, reading)
-        except (OSError, TypeError) as error:
+        except (OSError, ValueError) as error:
             if self._failed_at is None:
-                log.error("cannot serve metrics on %s port %d, yet: %s", *self.address, error)
+                log.error("cannot serve metrics on %s port %d: %s", *self.address, error)
             self._failed_at = time.monotonic()
         else:
             log.info("serving metrics on %s port %d", *self.address)
