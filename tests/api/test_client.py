@@ -133,7 +133,7 @@ def test_an_array_a_dependency_and_their_events(client):
 def test_a_warning_is_pythons_and_points_at_the_caller(client):
     with pytest.warns(UserWarning, match="there is no queue") as caught:
         client.wait(client.submit(["true"], queue="nowhere"))
-    assert caught[0].filename == __file__
+    assert caught.pop(UserWarning).filename == __file__
 
 
 def test_an_end_during_an_outage_is_told(client, shared):
