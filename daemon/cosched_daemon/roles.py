@@ -29,9 +29,6 @@ log = logging.getLogger(__name__)
 
 # A snapshot of the state that lacks more than this much is refused by every agent.
 EPOCH_S = 30
-# A program that submits in a loop is back within this. Agents' news then shares the commit of its
-# next job, and does not keep that job waiting behind a commit of its own.
-_NEXT_SUBMIT_MS = 1
 
 
 class Leader:
@@ -67,10 +64,9 @@ class Leader:
 
     def turn(self) -> bool:
         more = self.server.turn()
-        if self.server.took_submit and not more:
-            self._next_command.poll(_NEXT_SUBMIT_MS)
-            return True
-        return more
+        if pause_ms := 0 if more else self.server.gathering_ms:
+            self._next_command.poll(pause_ms)
+        return more or bool(pause_ms)
 
     def tick(self) -> None:
         try:

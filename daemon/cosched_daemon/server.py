@@ -54,6 +54,11 @@ _BUG = "the daemon has hit a bug, which its log describes"
 # turn in which to cancel a job that trips a bug.
 _PAUSE_TICKS = 4
 _UNANSWERED = Reply()
+# A program that submits in a loop is back within this. Agents' news then shares the commit of its
+# next job, and does not keep that job waiting behind a commit of its own.
+_NEXT_SUBMIT_MS = 1
+# On a large cluster, waking for each report would cost more than the report does.
+_NODES_A_MS, _MOST_GATHERING_MS, _GATHERED = 400, 5, 50
 
 
 class _Incoming(NamedTuple):
@@ -82,8 +87,9 @@ class Server:
         """`config` is the file that a reload reads."""
         self.settings = settings
         self.rebuilds = 0
-        # Whether the last turn answered a submit on the daemon's own socket.
-        self.took_submit = False
+        # For how long after this turn agents' messages are better left to gather, unless a
+        # command comes.
+        self.gathering_ms = 0
         self._config = config
         self._store = store
         self._router = router
@@ -129,7 +135,7 @@ class Server:
         now = time.time()
         changes = Changes(self._cluster, self._store, self.settings, self._quota, self._sessions)
         handled: list[_Handled] = []
-        self.took_submit = False
+        self.gathering_ms = 0
         try:
             self._hear_peers(now)
             for connection, data in self._local.receive():
@@ -170,7 +176,8 @@ class Server:
             else:
                 entry.succeeded(self._refusals)
             incoming.asker.reply(outcome)
-            self.took_submit |= entry.action == "submit" and incoming.via is None
+            if entry.action == "submit" and incoming.via is None:
+                self.gathering_ms = max(self.gathering_ms, _NEXT_SUBMIT_MS)
 
     def _fail(self, handled: list[_Handled], cause: str) -> None:
         failed = []
@@ -196,6 +203,8 @@ class Server:
         """Relayed calls are admitted first, so that a bug in an agent's message loses none."""
         self._sessions.connections_closed(self._router.closed_connections())
         messages = self._router.receive()
+        if 0 < len(messages) < _GATHERED and not any(type(m) is link.Relay for _, m in messages):
+            self.gathering_ms = min(len(self._sessions.by_node) // _NODES_A_MS, _MOST_GATHERING_MS)
         for sender, message in messages:
             if isinstance(message, link.Relay):
                 asker = RemoteAsker(self._router, sender.route, message.ticket)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from cosched.config.settings import DaemonSettings
 from cosched.core import findings, orders, reconcile
@@ -236,6 +237,8 @@ class Sessions:
             report.inventory,
             now,
         )
+        hardware = self._cluster.nodes[name].record.hardware
+        session.hello = replace(hello, hardware=hardware, report=link.Report(Inventory()))
         self._take_report(session, report, now)
 
     def _objection(self, sender: Sender, hello: link.Hello) -> str | None:
