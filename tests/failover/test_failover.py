@@ -5,12 +5,14 @@ import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 
 import msgspec
 import psutil
 import pytest
 
+import cosched
 from cosched.core.spec import JobId
 from cosched.net import calls
 from cosched.net.framing import frame
@@ -49,6 +51,7 @@ def checked(heads, name):
 
 
 def test_a_standby_takes_over_from_a_leader_killed_under_load(heads):
+    events = cosched.Client(heads.client.path).events(timeout_s=150)
     with Load(heads, "killed") as load:
         load.grows()
         heads.kill(heads.leader)
@@ -56,6 +59,8 @@ def test_a_standby_takes_over_from_a_leader_killed_under_load(heads):
     assert heads.leads(heads.standby)
     heads.spawn(heads.leader)
     heads.assert_each_ran_once(load.acknowledged, "killed")
+    ends = (event.id for event in events if event.ended and event.name.startswith("killed"))
+    assert sorted(islice(ends, len(load.acknowledged))) == sorted(load.acknowledged)
 
 
 def test_a_leader_paused_in_a_transaction_is_replaced_and_wakes_as_a_standby(heads):
