@@ -165,7 +165,7 @@ int nvmlDeviceGetMemoryInfo(Device device, Memory *out) {
 
 int nvmlDeviceGetUtilizationRates(Device device, Utilization *rates) {
     TRY(begin(device, "UtilizationRates"));
-    rates->memory = 0;
+    if (number(device, "memory_utilisation", &rates->memory) != SUCCESS) rates->memory = 0;
     return number(device, "utilisation", &rates->gpu);
 }
 
@@ -215,6 +215,44 @@ int nvmlDeviceGetCpuAffinity(Device device, unsigned words, u64 *mask) {
 }
 
 #ifndef MINIMAL
+
+int nvmlDeviceGetClockInfo(Device device, unsigned type, unsigned *clock_mhz) {
+    TRY(begin(device, "ClockInfo"));
+    return number(device, type == 2 ? "memory_clock" : "sm_clock", clock_mhz);
+}
+
+int nvmlDeviceGetPowerManagementLimitConstraints(Device device, unsigned *low, unsigned *high) {
+    TRY(begin(device, "PowerManagementLimitConstraints"));
+    const char *value = find(device, "power_range");
+    return value && sscanf(value, "%u %u", low, high) == 2 ? SUCCESS : NOT_SUPPORTED;
+}
+
+/* A limit outlives the process that set it. Its file has a line for each, the latest last. */
+static FILE *limits(Device device, const char *mode) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s.%s", STATE_PATH, device);
+    return fopen(path, mode);
+}
+
+int nvmlDeviceGetPowerManagementLimit(Device device, unsigned *limit_mw) {
+    unsigned low;
+    TRY(nvmlDeviceGetPowerManagementLimitConstraints(device, &low, limit_mw));
+    FILE *file = limits(device, "r");
+    while (file && fscanf(file, "%u", limit_mw) == 1) continue;
+    if (file) fclose(file);
+    return SUCCESS;
+}
+
+int nvmlDeviceSetPowerManagementLimit(Device device, unsigned limit_mw) {
+    unsigned low, high;
+    TRY(begin(device, "SetPowerManagementLimit"));
+    TRY(nvmlDeviceGetPowerManagementLimitConstraints(device, &low, &high));
+    FILE *file = limit_mw < low || limit_mw > high ? NULL : limits(device, "a");
+    if (!file) return INVALID_ARGUMENT;
+    fprintf(file, "%u\n", limit_mw);
+    fclose(file);
+    return SUCCESS;
+}
 
 int nvmlDeviceGetMPSComputeRunningProcesses_v3(Device device, unsigned *count, Process *clients) {
     TRY(begin(device, "MPSComputeRunningProcesses"));

@@ -17,6 +17,9 @@ answers NotSupported.
     utilisation_percent  0
     power_w              50.0
     energy_j             0
+    memory_percent       0
+    sm_clock_mhz         None, and likewise memory_clock_mhz
+    power_range_w        None, or the lowest limit and the highest, at which it starts
     near_cores           None, or CPU ids
     processes            {}, or MiB (or None) by pid
     mps_processes        {}, or the same for the clients of an MPS server
@@ -70,7 +73,8 @@ def capability_minor(minor: int, gi: int, ci: int | None = None) -> int:
 class StandinNvml:
     """Starts with no devices.
 
-    A `minimal` build lacks PCI, MIG, MPS, utilisation by process and the newer memory query.
+    A `minimal` build lacks PCI, MIG, MPS, clocks, power limits, utilisation by process and the
+    newer memory query.
     """
 
     def __init__(self, folder: Path, minimal: bool = False) -> None:
@@ -94,6 +98,16 @@ class StandinNvml:
         scratch.write_text("\n" + "\n".join(lines) + "\n", errors="surrogateescape")
         os.replace(scratch, self._state)
         self._write_proc(boards)
+
+    def limits_w(self, index: int) -> list[int]:
+        """Every power limit that the device has been given."""
+        path = self._state.with_suffix(f".{gpu_uuid(index)}")
+        return [int(word) // 1000 for word in path.read_text().split()] if path.exists() else []
+
+    def set_limit(self, index: int, limit_w: int) -> None:
+        """As an administrator would."""
+        with self._state.with_suffix(f".{gpu_uuid(index)}").open("a") as file:
+            file.write(f"{limit_w * 1000}\n")
 
     def _write_proc(self, boards: Sequence[Settings]) -> None:
         files = {"devices": f"Character devices:\n195 nvidia\n{CAPS_MAJOR} nvidia-caps\n"}
@@ -141,6 +155,10 @@ def _board(index: int, settings: Settings) -> Settings:
         process_utilisation={},
         power_w=50.0,
         energy_j=0,
+        memory_percent=0,
+        sm_clock_mhz=None,
+        memory_clock_mhz=None,
+        power_range_w=None,
         near_cores=None,
         mig=None,
     )
@@ -182,6 +200,9 @@ def _device_lines(device: Settings) -> Iterator[str]:
     values = {key: [device.get(key)] for key in ("name", "minor", "pci", "gi", "ci")}
     for key, setting, scale in (
         ("utilisation", "utilisation_percent", 1),
+        ("memory_utilisation", "memory_percent", 1),
+        ("sm_clock", "sm_clock_mhz", 1),
+        ("memory_clock", "memory_clock_mhz", 1),
         ("power", "power_w", 1000),
         ("energy", "energy_j", 1000),
     ):
@@ -190,6 +211,8 @@ def _device_lines(device: Settings) -> Iterator[str]:
     sizes_mib = [device[key] for key in ("memory_mib", "reserved_mib", "used_mib")]
     if None not in sizes_mib:
         values["memory"] = [size_mib << 20 for size_mib in sizes_mib]
+    if range_w := device.get("power_range_w"):
+        values["power_range"] = [1000 * limit_w for limit_w in range_w]
     if (cores := device.get("near_cores")) is not None:
         values["cores"] = [len(cores), *cores]
     for key, scale in (("processes", 2**20), ("mps_processes", 2**20), ("process_utilisation", 1)):

@@ -3,13 +3,14 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 import pynvml
 
 from cosched.usage import GpuUsage
 from cosched_agent.nvml import library
+from cosched_agent.nvml.board import BoardReading, read_board
 from cosched_agent.nvml.library import ERRORS, Handle, optional
 
 # A little over the driver's longest sample period, so that a busy process is always in it.
@@ -25,6 +26,7 @@ class GpuSample:
     process_memory_mib: dict[int, int | None] | None = None
     # SM use in about the last second, by pid. A process that is not listed used none.
     process_utilisation_percent: dict[int, float] | None = None
+    board: BoardReading | None = field(default=None, compare=False)
 
 
 def sample_gpus(uuids: Iterable[str]) -> dict[str, GpuSample]:
@@ -50,7 +52,9 @@ def sample_gpus(uuids: Iterable[str]) -> dict[str, GpuSample]:
             elif library.mig_enabled(handle):
                 instances, instance_errors = library.mig_instances(handle)
                 errors += instance_errors
-                samples |= {name: _sample(part) for name, part in instances if name in wanted}
+                parts = {name: _sample(part) for name, part in instances if name in wanted}
+                board = read_board(handle, None) if parts else None
+                samples |= {name: replace(part, board=board) for name, part in parts.items()}
         except ERRORS as error:
             errors.append(error)
 
@@ -73,7 +77,7 @@ def _sample(handle: Handle) -> GpuSample:
     try:
         rates = optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
         memory = library.memory(handle)
-        power_mw = optional(pynvml.nvmlDeviceGetPowerUsage, handle)
+        board = read_board(handle, rates)
         memory_by_pid = _process_memory_mib(handle)
         percent_by_pid = optional(_process_utilisation_percent, handle)
     except ERRORS as error:
@@ -81,12 +85,12 @@ def _sample(handle: Handle) -> GpuSample:
     usage = GpuUsage(
         utilisation_percent=None if rates is None else float(rates.gpu),
         memory_mib=None if memory is None else _mib(memory.used),
-        power_w=None if power_mw is None else power_mw / 1000,
+        power_w=board.power_w,
     )
     # Some drivers never have a sample, so only an idle device shows that no process is busy.
     if not percent_by_pid and usage.utilisation_percent != 0:
         percent_by_pid = None
-    return GpuSample(usage, memory_by_pid, percent_by_pid)
+    return GpuSample(usage, memory_by_pid, percent_by_pid, board)
 
 
 def _process_memory_mib(handle: Handle) -> dict[int, int | None] | None:

@@ -1,0 +1,1 @@
+"""Each job's energy, and the power limits of its GPUs."""
