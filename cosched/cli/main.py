@@ -52,6 +52,7 @@ SECTIONS = {
     },
     "Offline": {
         "simulate": ("cosched.cli.simulate", "replay a workload under each policy"),
+        "energy": ("cosched.energy.command", "model GPU power; predict time and energy"),
         "project": ("cosched.cli.project", "project measured runs to another size"),
     },
     "Administration": {

@@ -28,13 +28,14 @@ def workload_of(user: str, spec: JobSpec) -> Workload:
 
 def within_slowdown(cluster: Cluster, spec: JobSpec, user: str) -> JobSpec:
     """For a job that is being submitted, and fits the cluster."""
-    objective, max_slowdown = _goal(cluster, spec)
+    objective, max_slowdown = goal(cluster, spec)
     if objective is None or max_slowdown is None:
         return spec
     options = _options(cluster, spec, user)
-    too_slow = {o.model for o in options if o.power_limit_w is None and o.time > max_slowdown}
-    if options:
-        too_slow.discard(min(options, key=lambda option: option.time).model)
+    times = {o.model: o.hope[0] if o.hope else o.time for o in options if not o.power_limit_w}
+    too_slow = {model for model, time in times.items() if time > max_slowdown}
+    if times:
+        too_slow.discard(min(times, key=times.__getitem__))
     if not too_slow:
         return spec
     kept = "|".join(model for model, _ in _offer(cluster, spec.request) if model not in too_slow)
@@ -100,23 +101,28 @@ def explain(cluster: Cluster, job: Job, task: Task, now: float) -> None:
         if (option.model, option.power_limit_w) == (model, share.power_limit_w):
             power = f"{share.power_limit_w} W" if share.power_limit_w else "full power"
             sentence = (
-                f"Objective {_goal(cluster, job.spec)[0]}: {model} at {power}, predicted to take "
+                f"Objective {goal(cluster, job.spec)[0]}: {model} at {power}, predicted to take "
                 f"{option.time:.2f} times the time and {option.energy:.2f} times the energy of "
                 "the fastest GPU at full power."
             )
             cluster.note(task, sentence, now)
 
 
-def _goal(cluster: Cluster, spec: JobSpec) -> tuple[Objective | None, float | None]:
+def goal(cluster: Cluster, spec: JobSpec) -> tuple[Objective | None, float | None]:
     rules = cluster.policy.queue(spec.queue)
     return spec.objective or rules.objective, spec.max_slowdown or rules.max_slowdown
+
+
+def every_model(cluster: Cluster, request: Request) -> Offer:
+    """Also those that the request rules out by name."""
+    return _offer(cluster, _on(request, None))
 
 
 def _ranked(cluster: Cluster, job: Job, now: float) -> list[Option]:
     if not job.wants_gpus:
         return []
     spec = job.spec
-    objective, max_slowdown = _goal(cluster, spec)
+    objective, max_slowdown = goal(cluster, spec)
     if objective is None:
         return []
     return ranked(
@@ -157,6 +163,6 @@ def _offer(cluster: Cluster, request: Request) -> Offer:
     return offer
 
 
-def _on(request: Request, models: str) -> Request:
+def _on(request: Request, models: str | None) -> Request:
     groups = tuple(replace(g, gpu_model=models) if g.gpus else g for g in request.groups)
     return replace(request, groups=groups)

@@ -1,6 +1,7 @@
 """What a job's GPUs are chosen for, and the choice among predicted ways to run it."""
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Annotated, Literal, NamedTuple, get_args
 
 from msgspec import Meta
@@ -40,6 +41,8 @@ class Option(NamedTuple):
     longest_s: float | None = None
     # How many times as long the limit alone is likely to make it take, at most.
     stretch: float = 1
+    # For a model that the workload has not tried: `time` and `energy`, if all goes well there.
+    hope: tuple[float, float] | None = None
 
 
 # A model about which nothing can be said has no option.
@@ -47,7 +50,7 @@ Forecast = Callable[[Workload, Offer], Sequence[Option]]
 
 
 def ranked(
-    options: Iterable[Option],
+    options: Sequence[Option],
     objective: Objective,
     max_slowdown: float | None,
     *,
@@ -56,28 +59,38 @@ def ranked(
 ) -> list[Option]:
     """Best first. Those that break a bound come last, the fastest first, and at full power.
 
-    A deadline alone is the only bound. Until a runtime is known, it is met by being quick.
+    A deadline alone is the only bound. Until a runtime is known, a deadline is met by being quick,
+    and no limit is set.
+
+    Only a run can show that an untried model is better, so one that may be gets a trial. There is
+    none for a job with a deadline, or for the first run of one that states a slowdown.
     """
     bound = max_slowdown or (DEFAULT_SLOWDOWN if deadline_in_s is None else MAX_SLOWDOWN)
-    times_s = [time_s for time_s in (walltime_s, deadline_in_s) if time_s is not None]
+    time_limits_s = [time_s for time_s in (walltime_s, deadline_in_s) if time_s is not None]
 
-    def allowed(option: Option) -> bool:
-        if objective == "performance" or option.slowdown > bound:
-            return False
+    def in_time(option: Option) -> bool:
         if option.longest_s is None:
-            return deadline_in_s is None
-        return all(option.longest_s <= time_s for time_s in times_s)
+            return deadline_in_s is None and option.power_limit_w is None
+        return all(option.longest_s <= time_s for time_s in time_limits_s)
 
-    def cost(option: Option) -> tuple[float, float]:
-        cost = option.energy * (option.time if objective == "balanced" else 1)
+    def cost(time: float, energy: float) -> float:
+        return {"performance": time, "energy": energy, "balanced": time * energy}[objective]
+
+    def order(option: Option) -> tuple[float, float]:
         # A saving too small to predict is not worth a lower limit.
-        return round(cost, 2), -(option.power_limit_w or float("inf"))
+        return round(cost(option.time, option.energy), 2), -(option.power_limit_w or math.inf)
 
-    within: list[Option] = []
-    rest: list[Option] = []
-    for option in options:
-        if allowed(option):
-            within.append(option)
-        elif option.power_limit_w is None:
-            rest.append(option)
-    return sorted(within, key=cost) + sorted(rest, key=lambda option: option.time)
+    full = sorted((o for o in options if o.power_limit_w is None), key=lambda option: option.time)
+    sound = [o for o in options if o.slowdown <= bound and in_time(o)]
+    best = [] if objective == "performance" else sorted(sound, key=order)
+    trials = []
+    if deadline_in_s is None:
+        tried = [cost(o.time, o.energy) for o in full if not o.hope and o.time <= bound]
+        to_beat = min(tried, default=math.inf)
+        trials = sorted(
+            (cost(*o.hope), o)
+            for o in full
+            if o.hope and o.hope[0] <= bound and cost(*o.hope) < to_beat and in_time(o)
+            if o.longest_s or not (max_slowdown or objective == "performance")
+        )
+    return list(dict.fromkeys([*(option for _, option in trials), *best, *full]))

@@ -1,0 +1,169 @@
+"""Remembers GPU jobs' runs, and gives the core its forecasts. It has no I/O.
+
+The daemon, the simulator and the benchmark all use this one.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from cosched.core.attempt import Measured
+from cosched.core.job import State, Task
+from cosched.core.objective import OBJECTIVES, Offer, Option, Workload, ranked
+from cosched.energy.names import name_for
+from cosched.energy.profiles import (
+    MOST_REFERENCES,
+    Curve,
+    Profiles,
+    Reference,
+    Run,
+    Standing,
+    reference_of,
+)
+from cosched.energy.references import completed, contenders
+from cosched.energy.scenarios import predict
+from cosched.net.energy import Prediction
+
+MOST_WORKLOADS = 5000
+# A shorter run is mostly its start and its end.
+SHORTEST_RUN_S = 2
+
+_RUNS_A_SETTING = 4
+_MOST_RUNS = 32
+_MOST_CACHED = 2000
+_MOST_W = 10_000
+
+
+def run_of(task: Task) -> Run | None:
+    """None unless it completed undisturbed. A later attempt may have resumed from a checkpoint."""
+    if task.state is not State.COMPLETED or task.filled_s or task.attempts > 1:
+        return None
+    return run_from(task.measured, task.running_for(task.ended_at or 0))
+
+
+def run_from(measured: Measured | None, time_s: float) -> Run | None:
+    """None unless it had whole GPUs of one model, and they were measured."""
+    draw = measured.energy.gpu_draw if measured and measured.energy else None
+    if draw is None or time_s < SHORTEST_RUN_S or not 1 <= draw.power_w <= _MOST_W:
+        return None
+    if draw.power_limit_w is not None and not 1 <= draw.power_limit_w <= _MOST_W:
+        return None
+    return Run(draw.model, draw.power_limit_w, round(time_s, 3), draw.power_w)
+
+
+class Forecaster:
+    def __init__(
+        self,
+        profiles: Profiles | None = None,
+        on_forget: Callable[[Workload], None] = lambda _: None,
+    ) -> None:
+        self._on_forget = on_forget
+        # The one that ran last is last.
+        self.runs: dict[Workload, list[Run]] = {}
+        # The workloads that have run on several models.
+        self._travelled: dict[Workload, None] = {}
+        # Each with the workload that it is of, unless it comes from the profiles.
+        self._references: list[tuple[Workload | None, Reference]] | None = None
+        self._changes = 0
+        self.use(profiles or Profiles())
+
+    def use(self, profiles: Profiles) -> None:
+        self._profiles = profiles
+        self._names = {name for reference in profiles.references for name in reference}
+        self._curves: dict[str, Curve] = {}
+        self._name_of: dict[str, str | None] = {}
+        self._forget_references()
+
+    def record(self, workload: Workload, run: Run) -> list[Run]:
+        """Returns the workload's runs, as they are now remembered."""
+        runs = [*self.runs.get(workload, ()), run]
+        alike = [r for r in runs if (r.model, r.power_limit_w) == (run.model, run.power_limit_w)]
+        if len(alike) > _RUNS_A_SETTING:
+            runs.remove(alike[0])
+        self.recall(workload, runs[-_MOST_RUNS:])
+        return self.runs[workload]
+
+    def recall(self, workload: Workload, runs: list[Run]) -> None:
+        self.runs.pop(workload, None)
+        self.runs[workload] = runs
+        self._cached.pop(workload, None)
+        self._travelled.pop(workload, None)
+        if len({run.model for run in runs}) > 1:
+            self._travelled[workload] = None
+            self._changes += 1
+        if len(self._travelled) > MOST_REFERENCES:
+            del self._travelled[next(iter(self._travelled))]
+        if len(self.runs) > MOST_WORKLOADS:
+            oldest = next(iter(self.runs))
+            del self.runs[oldest]
+            self._travelled.pop(oldest, None)
+            self._on_forget(oldest)
+
+    def __call__(self, workload: Workload, offer: Offer) -> Sequence[Option]:
+        return self.predict(workload, offer)[0]
+
+    def predict(self, workload: Workload, offer: Offer) -> tuple[list[Option], Standing | None]:
+        """See `scenarios.predict`."""
+        runs = self.runs.get(workload, [])
+        self._meet([*(model for model, _ in offer), *(run.model for run in runs)])
+        # Making the references anew is the dearest step, so it waits for a share of them to change.
+        if self._references is None or self._changes > len(self._references) // 2:
+            self._forget_references()
+            self._references = self._make_references()
+        if len(self._cached) > _MOST_CACHED:
+            self._cached.clear()
+        cached = self._cached.setdefault(workload, {})
+        if offer not in cached:
+            others = [reference for whose, reference in self._references if whose != workload]
+            if offer not in self._contenders:
+                self._contenders[offer] = contenders(self._partial, {model for model, _ in offer})
+            cached[offer] = predict(runs, others, self._contenders[offer], self._curves, offer)
+        return cached[offer]
+
+    def _forget_references(self) -> None:
+        self._references = None
+        # The references before they were completed.
+        self._partial: list[Reference] = []
+        self._contenders: dict[Offer, set[str]] = {}
+        self._changes = 0
+        self._cached: dict[Workload, dict[Offer, tuple[list[Option], Standing | None]]] = {}
+
+    def _meet(self, models: Sequence[str]) -> None:
+        curves = self._profiles.curves
+        for model in models:
+            if model not in self._curves:
+                self._curves[model] = curves.get(name_for(model, curves) or "", Curve())
+                self._name_of[model] = name_for(model, self._names)
+                self._forget_references()
+
+    def _make_references(self) -> list[tuple[Workload | None, Reference]]:
+        named = [(model, name) for model, name in self._name_of.items() if name]
+        found: list[tuple[Workload | None, Reference]] = [
+            (None, {model: reference[name] for model, name in named if name in reference})
+            for reference in self._profiles.references
+        ]
+        found += [(w, reference_of(self.runs[w], self._curves)) for w in self._travelled]
+        found = [(whose, reference) for whose, reference in found if reference]
+        partial = self._partial = [reference for _, reference in found]
+        return [(whose, whole) for (whose, _), whole in zip(found, completed(partial), strict=True)]
+
+
+def predictions(
+    forecaster: Forecaster, workload: Workload, offer: Offer, max_slowdown: float | None
+) -> list[Prediction]:
+    options, fastest = forecaster.predict(workload, offer)
+    runs = Counter((run.model, run.power_limit_w) for run in forecaster.runs.get(workload, ()))
+    choices = {objective: ranked(options, objective, max_slowdown)[:1] for objective in OBJECTIVES}
+    return [
+        Prediction(
+            gpu_model=option.model,
+            power_limit_w=option.power_limit_w,
+            time_s=round(option.time * fastest.time_s, 3) if fastest else None,
+            gpu_j=round(option.energy * math.prod(fastest) * workload.gpus, 1) if fastest else None,
+            relative_time=round(option.time, 4),
+            relative_energy=round(option.energy, 4),
+            runs=runs[option.model, option.power_limit_w],
+            chosen_for=tuple(objective for objective, best in choices.items() if option in best),
+        )
+        for option in sorted(options, key=lambda o: (o.model, -(o.power_limit_w or math.inf)))
+    ]

@@ -1,0 +1,24 @@
+"""Finds a GPU's entry among those of a file, whose names may be shorter than the driver's."""
+
+import re
+from collections.abc import Iterable
+
+from cosched.core.fragmentation import model_matches
+
+
+def name_for(model: str, names: Iterable[str]) -> str | None:
+    """The most specific. `rtx6000` also finds `Quadro RTX 6000`, but no name finds a MIG part."""
+    matches = [
+        name
+        for name in names
+        if name == model
+        or (
+            model_matches(_apart(name), _apart(model))
+            and model_matches("MIG", name) == model_matches("MIG", model)
+        )
+    ]
+    return max(matches, key=lambda name: (name == model, len(name)), default=None)
+
+
+def _apart(text: str) -> str:
+    return re.sub(r"(?<=[A-Za-z])(?=[0-9])", " ", text)

@@ -1,0 +1,117 @@
+"""How GPU models compare on other workloads, and what a power limit does to each. Plain numbers."""
+
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct
+
+from cosched.energy.stored import read_model, write_model
+
+MOST_REFERENCES = 200
+
+_KIND = "GPU profiles"
+_Positive = Annotated[float, Meta(ge=1e-9, le=1e12)]
+_Power = Annotated[float, Meta(ge=0.1, le=100_000)]
+_Limit = Annotated[int, Meta(ge=1, le=100_000)]
+_Small = Annotated[float, Meta(ge=0, le=10)]
+_Watts = Annotated[float, Meta(ge=0, le=100_000)]
+# So close to its limit, a GPU's power says little of what it would draw without one.
+_PINNED = 0.7
+_MOST_LOG_SLOWDOWN = 5
+
+
+class Run(Struct, frozen=True, array_like=True):
+    model: str
+    # None is full power.
+    power_limit_w: _Limit | None
+    time_s: _Positive
+    # The mean of one device.
+    power_w: _Power
+
+
+class Curve(Struct, frozen=True):
+    """What a limit does to a job that would draw `full_w` without it.
+
+    By default a job that needs twice the power that it may have takes about 1.4 times as long.
+    """
+
+    # Power that no clock can save.
+    static_w: _Watts = 30
+    # Beyond that, a job's bursts want this many times its mean, up to `burst_w`.
+    burstiness: Annotated[float, Meta(ge=0.1, le=10)] = 1.1
+    burst_w: _Watts = 10_000
+    linear: _Small = 0.3
+    quadratic: _Small = 0.3
+    # Of the limit, for a job that it holds back, and how sharply the power turns into that.
+    ceiling: Annotated[float, Meta(ge=0.5, le=1.5)] = 0.97
+    sharpness: Annotated[float, Meta(ge=1, le=20)] = 10
+    # A limit that changes nothing.
+    free_w: _Watts = 10_000
+
+    def log_slowdown(self, full_w: float, limit_w: float | None) -> float:
+        if limit_w is None:
+            return 0
+        wanted_w = min(self.burst_w, self.burstiness * (full_w - self.static_w))
+        squeeze = math.log(max(1, wanted_w / max(1, limit_w - self.static_w)))
+        return min(_MOST_LOG_SLOWDOWN, self.linear * squeeze + self.quadratic * squeeze**2)
+
+    def power_w(self, full_w: float, limit_w: float | None) -> float:
+        return full_w / math.pow(1 + self._pressure(full_w, limit_w), 1 / self.sharpness)
+
+    def full_w(self, power_w: float, limit_w: float | None) -> tuple[float, bool]:
+        """The reverse of `power_w`, and whether that is only a lower bound."""
+        pressure = self._pressure(power_w, limit_w)
+        full_w = power_w / math.pow(1 - min(pressure, _PINNED), 1 / self.sharpness)
+        return full_w, pressure > _PINNED
+
+    def _pressure(self, power_w: float, limit_w: float | None) -> float:
+        if limit_w is None or limit_w >= self.free_w:
+            return 0
+        pressure = math.pow(power_w / (self.ceiling * limit_w), self.sharpness)
+        return pressure * (1 - math.pow(limit_w / self.free_w, self.sharpness))
+
+
+class Standing(NamedTuple):
+    """A workload on one model at full power."""
+
+    time_s: _Positive
+    power_w: _Power
+
+
+# By GPU model.
+Reference = dict[str, Standing]
+
+
+class Profiles(Struct, frozen=True):
+    curves: dict[str, Curve] = {}
+    references: Annotated[tuple[Reference, ...], Meta(max_length=MOST_REFERENCES)] = ()
+    # Each model's lowest limit and its full one, for predictions away from a cluster.
+    power_ranges_w: dict[str, tuple[_Limit, _Limit]] = {}
+
+
+def reference_of(runs: Iterable[Run], curves: Mapping[str, Curve]) -> Reference:
+    """From each model's runs at the highest limit tried."""
+    by_model: dict[str, list[Run]] = {}
+    for run in runs:
+        by_model.setdefault(run.model, []).append(run)
+    reference = {}
+    for model, own in by_model.items():
+        curve = curves.get(model, Curve())
+        limit_w = max((run.power_limit_w for run in own), key=lambda watts: watts or math.inf)
+        top = [run for run in own if run.power_limit_w == limit_w]
+        full_w, _ = curve.full_w(sum(run.power_w for run in top) / len(top), limit_w)
+        log_time = sum(math.log(run.time_s) for run in top) / len(top)
+        reference[model] = Standing(
+            math.exp(log_time - curve.log_slowdown(full_w, limit_w)), full_w
+        )
+    return reference
+
+
+def read_profiles(path: Path) -> Profiles:
+    return read_model(path, _KIND, Profiles, "cosched energy learn")
+
+
+def write_profiles(path: Path, profiles: Profiles) -> None:
+    write_model(path, _KIND, profiles)

@@ -1,0 +1,100 @@
+"""Readings of a GPU's power with its clock and counters: from a table, or from ended jobs."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from cosched.energy import columns
+from cosched.energy.power_model import ANY_GPU, CLOCK
+from cosched.net.views import JobView
+from cosched.simulate.rows import Row
+from cosched.simulate.source import Source
+
+_MOST_COLUMNS = 100
+_LARGEST = 1e18
+# DCGM's and nvidia-smi's names for what an agent reads.
+_SIGNALS = {
+    CLOCK: "sm_clock sm_app_clock clocks_sm clocks_current_sm clocks_current_sm_mhz "
+    "clocks_sm_mhz dcgm_fi_dev_sm_clock",
+    "memory_clock_mhz": "memory_clock mem_clock mem_app_clock clocks_mem clocks_current_memory "
+    "clocks_current_memory_mhz dcgm_fi_dev_mem_clock",
+    "utilisation_percent": "gpu_utilization gpu_utilisation utilization_gpu utilization "
+    "utilisation gpu_util dcgm_fi_dev_gpu_util",
+    "memory_utilisation_percent": "mem_copy_utilization utilization_memory memory_utilization "
+    "memory_utilisation mem_util dcgm_fi_dev_mem_copy_util",
+}
+_SIGNAL_OF = {alias: signal for signal, aliases in _SIGNALS.items() for alias in aliases.split()}
+# These give the answer away, or only number the rows.
+_NO_INPUT = re.compile(
+    r"energy|power|joule|watt|time|duration|elapsed|unnamed"
+    r"|(^|_)(index|id|uuid|run|date|gpu$|edp|ed2p|[wjs]$|k?wh|[km]j)(_|$)"
+)
+_ABSENT = re.compile(r"\[?(n/?a|nan|null|none|not supported|-)?\]?", re.IGNORECASE)
+
+
+class Sample(NamedTuple):
+    gpu_model: str
+    workload: str
+    signals: dict[str, float]
+    # 0 in a table that is only to be estimated.
+    power_w: float
+
+
+def signal_name(header: str) -> str:
+    header = "_".join(re.findall(r"[^\W_]+", header.lower()))
+    return _SIGNAL_OF.get(header, header)
+
+
+def read_samples(source: Source, inputs: Iterable[str] = ()) -> list[Sample]:
+    """A column of numbers is a signal. An empty cell, or N/A, is a reading that is absent.
+
+    With `inputs`, the table is found by those, and one with no power gives each row 0.
+    """
+    headers = [n for i in inputs for n in (i, *_SIGNALS.get(i, "").split())]
+    table = columns.table_with(
+        source, [*headers, *columns.POWER], "the inputs" if headers else "power"
+    )
+    if len(table.header) > _MOST_COLUMNS:
+        raise source.error(f"it has over {_MOST_COLUMNS} columns", table.header_line)
+    power = columns.column(table, columns.POWER)
+    workload = columns.column(table, columns.WORKLOAD)
+    # nvidia-smi calls it `name`.
+    gpu_model = columns.column(table, (*columns.GPU_MODEL, "name"))
+    rows = list(table.rows([name for name in dict.fromkeys(table.header) if name]))
+    if not rows:
+        raise source.error("it has a header, but no rows")
+    signals: dict[str, str] = {}
+    for name in table.header:
+        eligible = name and name not in (workload, gpu_model) and not _NO_INPUT.search(name)
+        if eligible and _is_numeric(rows, name):
+            signals[name] = name if signal_name(name) in signals.values() else signal_name(name)
+    return [
+        Sample(
+            (row.text(gpu_model) if gpu_model else "") or ANY_GPU,
+            row.text(workload) if workload else "",
+            {
+                signal: columns.number(row, name, 0, _LARGEST)
+                for name, signal in signals.items()
+                if not _ABSENT.fullmatch(row.cells[name])
+            },
+            columns.number(row, power, 0.1, 100_000) if power else 0,
+        )
+        for row in rows
+    ]
+
+
+def samples_of(jobs: Iterable[JobView]) -> list[Sample]:
+    """One for each job whose whole GPUs were measured: its means."""
+    return [
+        Sample(draw.model, f"{job.user}/{job.name}", draw.signals, draw.power_w)
+        for job in jobs
+        if job.measured and job.measured.energy and (draw := job.measured.energy.gpu_draw)
+        if draw.power_w > 0
+    ]
+
+
+def _is_numeric(rows: list[Row], name: str) -> bool:
+    """If most cells are. The others are then errors, and do not quietly lose the column."""
+    cells = [row.cells[name] for row in rows if not _ABSENT.fullmatch(row.cells[name])]
+    numbers = sum(bool(re.fullmatch(r"[-+\d.,eE]+ ?(%|MHz|MiB)?", cell)) for cell in cells)
+    return 2 * numbers > len(cells)

@@ -1,0 +1,52 @@
+"""Fitted models on disk: JSON that says what it is, and in which format."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from cosched.core.errors import BadInputError
+from cosched.files import write_atomically
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+FORMAT = 1
+_MOST_BYTES = 4 << 20
+
+
+class _Header(msgspec.Struct):
+    kind: str = ""
+    format: int = 0
+
+
+def write_model(path: Path, kind: str, model: msgspec.Struct) -> None:
+    fields = {"kind": kind, "format": FORMAT} | msgspec.to_builtins(model)
+    text = msgspec.json.format(msgspec.json.encode(fields), indent=1).decode()
+    try:
+        write_atomically(path, text + "\n")
+    except OSError as error:
+        raise BadInputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def read_model(path: Path, kind: str, shape: type[S], command: str) -> S:
+    """`command` is the one that writes such a file."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise BadInputError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > _MOST_BYTES:
+        raise BadInputError(f"{path} is over the limit of {_MOST_BYTES >> 20} MiB")
+    try:
+        # An editor may have added a byte order mark, or changed the encoding.
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        header = msgspec.json.decode(text, type=_Header)
+        if header.kind != kind or header.format < 1:
+            raise BadInputError(f"{path} does not hold {kind}; `{command}` writes those")
+        if header.format > FORMAT:
+            raise BadInputError(f"{path} has format {header.format}; upgrade cosched")
+        return msgspec.json.decode(text, type=shape)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise BadInputError(
+            f"{path} is damaged, or not from `{command}`: {str(error)[:200]}"
+        ) from None
