@@ -24,6 +24,7 @@ from cosched.files import hold_pid_file
 log = logging.getLogger(__name__)
 
 TICK_S = 0.5
+_SLOW_TURN_S = 1
 # The audit trail's level, which nothing else uses.
 NOTICE = 25
 _SYSLOG_LEVELS = {logging.DEBUG: 7, logging.INFO: 6, NOTICE: 5, logging.WARNING: 4}
@@ -103,7 +104,12 @@ class Loop:
                 with suppress(BlockingIOError):
                     os.read(self._wakeup, 4096)
                 tick()
-            if not turn():
+            began, cpu_s = time.monotonic(), time.thread_time()
+            more = turn()
+            if (taken_s := time.monotonic() - began) > _SLOW_TURN_S:
+                cpu_s = time.thread_time() - cpu_s
+                log.info("a turn took %.1f s, with %.1f s of CPU time", taken_s, cpu_s)
+            if not more:
                 self.poller.poll(max(1, int((self._next_tick - time.monotonic()) * 1000) + 1))
         self._notify("STOPPING=1")
 

@@ -69,6 +69,7 @@ def write_history(path: Path, count: int) -> None:
                 )
                 new[owner.uid, secrets.token_hex(16)] = NewJob(number, b"")
             store.put(effects, new)
+    os.sync()
 
 
 def large_calls(head: Head, ended: int, queued: list[JobId]) -> dict:

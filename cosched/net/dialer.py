@@ -17,23 +17,23 @@ TIMEOUT_S = 15
 _REUSED_WITHIN_S = 5
 
 
-class _Line:
-    def __init__(self, stream: socket.socket) -> None:
-        self.stream = stream
+class _Line(socket.socket):
+    def __init__(self) -> None:
+        super().__init__(socket.AF_UNIX)
         # The other end asks the kernel who is calling only once, and a child must not share it.
         self.maker = os.getpid(), os.geteuid()
         # When its last call was sent.
         self.used_at = 0.0
 
     def __del__(self) -> None:
-        self.stream.close()
+        self.close()
 
     def is_fit(self) -> bool:
         if self.maker != (os.getpid(), os.geteuid()):
             return False
         try:
-            self.stream.setblocking(False)
-            self.stream.recv(1, socket.MSG_PEEK)
+            self.setblocking(False)
+            self.recv(1, socket.MSG_PEEK)
         except OSError as error:
             recent = time.monotonic() - self.used_at < _REUSED_WITHIN_S
             return recent and isinstance(error, BlockingIOError)
@@ -68,15 +68,15 @@ class Dialer:
     def _send(self, line: _Line, request: bytes, timeout_s: float) -> Callable[[], bytearray]:
         def receive() -> bytearray:
             with self._closed_on_failure(line):
-                (size,) = HEADER.unpack(_read(line.stream, HEADER.size))
-                reply = _read(line.stream, size)
+                (size,) = HEADER.unpack(_read(line, HEADER.size))
+                reply = _read(line, size)
             self._idle.append(line)
             return reply
 
         line.used_at = time.monotonic()
-        line.stream.settimeout(timeout_s)
+        line.settimeout(timeout_s)
         with self._closed_on_failure(line), suppress(ConnectionError):  # A refusal may be waiting.
-            line.stream.sendall(request, socket.MSG_NOSIGNAL)
+            line.sendall(request, socket.MSG_NOSIGNAL)
         return receive
 
     @contextmanager
@@ -84,7 +84,7 @@ class Dialer:
         try:
             yield
         except (OSError, EOFError) as error:
-            line.stream.close()
+            line.close()
             what = "does not answer" if isinstance(error, TimeoutError) else "hung up"
             raise UnreachableError(f"the daemon at {self._path} {what}") from None
 
@@ -96,11 +96,11 @@ class Dialer:
         return None
 
     def _connect(self) -> _Line:
-        line = _Line(socket.socket(socket.AF_UNIX))
-        line.stream.settimeout(TIMEOUT_S)
+        line = _Line()
+        line.settimeout(TIMEOUT_S)
         try:
             with socket_address(self._path) as address:
-                line.stream.connect(address)
+                line.connect(address)
         except BlockingIOError:
             raise BusyError(f"too many commands are waiting at {self._path}") from None
         except PermissionError:

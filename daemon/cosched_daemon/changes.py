@@ -132,7 +132,7 @@ class Changes:
             job = submit(self._cluster, spec, caller, self._parents(spec.dependencies), now)
             self.new_jobs[key] = new
             self._disk.count(caller.user.uid, new, size)
-            self._quota.count(job.record)
+            self._quota.add(job.record)
             entry.facts["job"] = job.number
         else:
             entry.is_repeat = True

@@ -23,6 +23,7 @@ from cosched_daemon.store import Store
 
 # An array shows whatever is still going on, else the first kind of failure.
 _TELLING = (State.RUNNING, State.FROZEN, *(s for s in State if s is not State.COMPLETED))
+_LIKES_KEPT_TICKS = 10
 
 
 class _Amounts(NamedTuple):
@@ -35,6 +36,27 @@ class _Amounts(NamedTuple):
 
 def _as_bytes(bitset: int) -> bytes:
     return bitset.to_bytes((bitset.bit_length() + 7) // 8, "little")
+
+
+Alike = dict[object, tuple[State, str, _Amounts]]
+
+
+class Likes:
+    """Why each kind of job waits. A list's later pages go by what its earlier ones found."""
+
+    def __init__(self) -> None:
+        self._found: Alike = {}
+        self._ticks_left = 0
+
+    def for_page(self, after: int) -> Alike:
+        if not (after and self._ticks_left):
+            self._found, self._ticks_left = {}, _LIKES_KEPT_TICKS
+        return self._found
+
+    def tick(self) -> None:
+        self._ticks_left = max(0, self._ticks_left - 1)
+        if not self._ticks_left:
+            self._found = {}
 
 
 class JobViews:
@@ -50,7 +72,7 @@ class JobViews:
         self._explainer = Explainer(cluster, now)
         self._amounts: dict[Request, _Amounts] = {}
         self._heads = {head.job.number for head in cluster.queue.heads if head}
-        self._alike: dict[object, tuple[State, str, _Amounts]] = {}
+        self.alike: Alike = {}
         self._waiting_bytes: dict[int, bytes] = {}
 
     def one(self, job_id: JobId) -> JobView:
@@ -188,9 +210,9 @@ class JobViews:
             kind: object = record.held_by, spec.request
         else:
             kind = self.cluster.queue.shape_of(job), record.owner.name, spec.queue, job.length
-        if not (alike := self._alike.get(kind)):
+        if not (alike := self.alike.get(kind)):
             state, reason = self._waiting(job, JobId(job.number))
-            alike = self._alike[kind] = state, reason, self._amounts_of(spec.request)
+            alike = self.alike[kind] = state, reason, self._amounts_of(spec.request)
         return alike
 
     def _waiting(self, job: Job, task_id: JobId) -> tuple[State, str]:

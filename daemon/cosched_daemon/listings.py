@@ -6,7 +6,6 @@ from itertools import islice
 
 from msgspec import Raw
 
-from cosched.core.job import State
 from cosched.core.spec import MAX_ARRAY_INDEX, JobId
 from cosched.net import calls
 from cosched.net.briefs import JobBrief
@@ -57,7 +56,7 @@ def found_briefs(views: JobViews, call: calls.FindJobs) -> tuple[list[JobBrief],
 
 def tasks(views: JobViews, call: calls.ListTasks) -> list[Raw]:
     array = views.lookup.record(JobId(call.job)).spec.array
-    views.lookup.read_tasks(call.job, call.first, calls.PAGE)
+    views.lookup.remember(views.store.tasks_of(call.job, call.first, calls.PAGE))
     page = Page()
     indices = _ones(array.indices() if array else 0, call.first)
     for index in a_slice_of(islice(indices, calls.PAGE)):
@@ -69,17 +68,16 @@ def tasks(views: JobViews, call: calls.ListTasks) -> list[Raw]:
 def task_briefs(views: JobViews, call: calls.FindTaskBriefs) -> tuple[list[JobBrief], int | None]:
     """With the index to go on from."""
     views.array_record(call.job)
-    stored = views.lookup.read_tasks(call.job, call.first, calls.PAGE)
-    page, following, nodes = [], None, 0
-    for index, task in a_slice_of(stored.items()):
-        following = index + 1
-        if task and task.state is not State.PENDING:
-            if task.ended_at is None or task.ended_at >= (call.since or 0):
-                page.append(views.brief(*task.id))
-            if (nodes := nodes + len(task.shares)) > _NODES_A_PAGE:
-                break
-    over = len(stored) < calls.PAGE and following == max(stored, default=-1) + 1
-    return page, None if over or (following or 0) > MAX_ARRAY_INDEX else following
+    found, following = views.store.started_tasks(call.job, call.first, call.since or 0, calls.PAGE)
+    views.lookup.remember(found)
+    page, nodes = [], 0
+    for task in a_slice_of(found):
+        page.append(views.brief(*task.id))
+        if (nodes := nodes + len(task.shares)) > _NODES_A_PAGE:
+            break
+    if len(page) < len(found):
+        return page, found[len(page)].id.task
+    return page, None if (following or 0) > MAX_ARRAY_INDEX else following
 
 
 def _ones(bitset: int, first: int) -> Iterator[int]:

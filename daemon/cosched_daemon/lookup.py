@@ -1,6 +1,6 @@
 """Jobs and tasks by id, from memory or else the store. Good for one committed state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from cosched.core.cluster import Cluster
 from cosched.core.errors import CoschedError
@@ -54,8 +54,5 @@ class Lookup:
     def stored_task(self, task_id: JobId) -> Task | None:
         return self._tasks.get(task_id) or self._store.task(task_id)
 
-    def read_tasks(self, number: int, first: int, limit: int) -> dict[int, Task | None]:
-        """By index. None stands for a damaged one."""
-        tasks = self._store.tasks_of(number, first, limit)
-        self._tasks |= {task.id: task for task in tasks.values() if task}
-        return tasks
+    def remember(self, tasks: Iterable[Task]) -> None:
+        self._tasks |= {task.id: task for task in tasks}

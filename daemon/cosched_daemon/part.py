@@ -5,7 +5,7 @@ size. If one raises, that is logged and the turn goes on. A part lives for one s
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from cosched.config.settings import DaemonSettings
@@ -14,7 +14,7 @@ from cosched.core.effects import Effects
 from cosched.core.job import Caller
 from cosched.net import calls, link
 from cosched.net.tickets import Asker
-from cosched_daemon.job_views import JobViews
+from cosched_daemon.job_views import JobViews, Likes
 from cosched_daemon.router import Router
 from cosched_daemon.sessions import Sessions
 from cosched_daemon.store import Store
@@ -33,6 +33,7 @@ class Host:
     request: Callable[[calls.Change, Asker], None]
     # Why the store takes no changes, while it does not.
     store_fault: str | None = None
+    likes: Likes = field(default_factory=Likes)
 
     def views(self, caller: Caller, now: float) -> JobViews:
         return JobViews(self.cluster, self.store, self.sessions, caller, now)

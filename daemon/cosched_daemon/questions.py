@@ -36,7 +36,10 @@ def answer(host: Host, call: calls.Query, caller: Caller, asker: Asker) -> Work:
                 yield
             value = page.items
         case _:
-            value = _about_jobs(host.views(caller, time.time()), call)
+            views = host.views(caller, time.time())
+            if isinstance(call, calls.FindJobs | calls.ListJobs):
+                views.alike = host.likes.for_page(call.after)
+            value = _about_jobs(views, call)
     asker.reply(Reply.of(value))
 
 

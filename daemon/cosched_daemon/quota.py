@@ -23,19 +23,26 @@ def weight(spec: JobSpec) -> int:
 
 class Quota:
     def __init__(self, records: Iterable[JobRecord]) -> None:
-        self._counted: dict[int, tuple[JobSpec, int]] = {}
+        # The few that count as more than one.
+        self._heavy: dict[int, tuple[JobSpec, int]] = {}
         self._by_uid: Counter[int] = Counter()
         for record in records:
-            self.count(record)
+            self.add(record)
 
-    def count(self, record: JobRecord) -> None:
-        """Call when a job is new, altered or over. Calling it again is cheap."""
-        spec, before = self._counted.pop(record.number, (None, 0))
+    def add(self, record: JobRecord) -> None:
+        self._by_uid[record.owner.uid] += 1
+        self.update(record)
+
+    def update(self, record: JobRecord) -> None:
+        """Call when a job may have been altered, and once when it is over."""
+        spec, before = self._heavy.pop(record.number, (None, 1))
         after = 0
         if record.ended_at is None:
             after = before if spec is record.spec else weight(record.spec)
-            self._counted[record.number] = record.spec, after
-        self._by_uid[record.owner.uid] += after - before
+        if after > 1:
+            self._heavy[record.number] = record.spec, after
+        if after != before:
+            self._by_uid[record.owner.uid] += after - before
 
     def check(self, user: User, spec: JobSpec, most: int) -> None:
         held, wanted = self._by_uid[user.uid], weight(spec)

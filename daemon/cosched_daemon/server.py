@@ -115,6 +115,7 @@ class Server:
             part.tick()
         if self._mailer:
             self._mailer.tick()
+        self._host.likes.tick()
         self._paused_ticks = max(0, self._paused_ticks - 1)
         self._parts.tell("tick", time.time())
 
@@ -192,7 +193,7 @@ class Server:
         self._parts.tell("committed", effects, now)
         self._notify(effects, now)
         for record in effects.jobs.values():
-            self._quota.count(record)
+            self._quota.update(record)
         for task in effects.tasks.values():
             if task.verdict is None and task.attempts:
                 nodes = ",".join(share.node for share in task.shares)
@@ -266,10 +267,12 @@ class Server:
     @uncollected()
     def _load(self, settings: DaemonSettings) -> None:
         store = self._store
-        stored = store.next_job_number(), store.nodes(), store.open_jobs(), store.usage()
+        jobs = store.open_jobs()
+        stored = store.next_job_number(), store.nodes(), jobs, store.usage()
+        # Before the restore, which may end jobs, as the next commit will tell.
+        quota = Quota(job.record for job in jobs.values() if job.record.ended_at is None)
         self._cluster = restore(policy_of(settings), *stored, time.time())
-        self._notices = Notices(self._cluster)
-        self._quota = Quota(job.record for job in self._cluster.jobs.values())
+        self._notices, self._quota = Notices(self._cluster), quota
 
     def _rebuild(self, settings: DaemonSettings) -> None:
         self._load(settings)

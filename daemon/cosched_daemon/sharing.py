@@ -1,20 +1,28 @@
-"""Jobs that are read from the store share their equal parts, which halves their memory."""
+"""Records that have just been decoded share their equal parts. No value changes."""
 
 from typing import Any
 
 from msgspec.structs import force_setattr
 
 from cosched.core.job import JobRecord
+from cosched.core.node import NodeRecord
 
-_FIELDS = ("name", "request", "queue", "account", "command", "workdir", "stdout", "stderr")
+_FIELDS = ("name", "request", "walltime_s", "queue", "account", "command", "workdir", "stdout")
+_REMEMBERED = 20_000
 
 
 class Sharing:
     def __init__(self) -> None:
         self._first: dict[object, Any] = {}
 
-    def apply(self, record: JobRecord) -> JobRecord:
-        """Only to a record that has just been decoded. Its value stays the same."""
+    def node(self, record: NodeRecord) -> NodeRecord:
+        cores = record.hardware.cores
+        force_setattr(record.hardware, "cores", self._first.setdefault(cores, cores))
+        return record
+
+    def job(self, record: JobRecord) -> JobRecord:
+        if len(self._first) > _REMEMBERED:
+            self._first.clear()
         first, spec = self._first.setdefault, record.spec
         record.owner = first(record.owner, record.owner)
         for field in _FIELDS:

@@ -56,6 +56,15 @@ _USAGE = msgspec.msgpack.Decoder(Usage)
 _encode = msgspec.msgpack.Encoder().encode
 
 
+class _End(msgspec.Struct, gc=False):
+    """Of a task, and a fifth of the cost of decoding it all."""
+
+    ended_at: float | None = None
+
+
+_END = msgspec.msgpack.Decoder(_End)
+
+
 class DamagedRecordError(StoreError):
     pass
 
@@ -166,7 +175,8 @@ class Store:
 
     def nodes(self) -> list[NodeRecord]:
         rows = self._db.execute("SELECT name, record FROM nodes ORDER BY name")
-        return [self._decode(_NODE, record, f"node {name}") for name, record in rows]
+        shared = Sharing().node
+        return [shared(self._decode(_NODE, record, f"node {name}")) for name, record in rows]
 
     def usage(self) -> list[Usage]:
         rows = self._db.execute("SELECT name, record FROM usage")
@@ -174,11 +184,12 @@ class Store:
 
     def open_jobs(self) -> dict[int, Job]:
         """The jobs that have not ended, and their parents. A damaged one is left out and named."""
-        rows = self._db.execute("SELECT number FROM jobs WHERE NOT ended ORDER BY number")
-        jobs = self.jobs([number for (number,) in rows])
+        query = "SELECT number FROM jobs WHERE NOT ended ORDER BY number"
+        jobs = self.jobs([number for (number,) in self._db.execute(query)])
         self.payloads.count()
         self.parents = Parents(job.record for job in jobs.values())
-        return jobs | self.jobs(sorted(self.parents.numbers() - jobs.keys()))
+        jobs |= self.jobs(sorted(self.parents.numbers() - jobs.keys()))
+        return jobs
 
     def jobs(self, numbers: Sequence[int]) -> dict[int, Job]:
         """A damaged one is left out and named. Few queries, since each may be a round trip."""
@@ -194,7 +205,7 @@ class Store:
                     if record is None:
                         raise self._damaged(f"job {number}")
                     rows = self._task_rows(number) if _is_large(record) else tasks.get(number, ())
-                    jobs[number] = self._assemble(sharing.apply(record), rows)
+                    jobs[number] = self._assemble(sharing.job(record), rows)
                 except DamagedRecordError as error:
                     log.error("%s; it is set aside", error)
         return jobs
@@ -217,11 +228,27 @@ class Store:
         query = "SELECT job, record FROM tasks WHERE position = 0 AND job IN ({})"
         return {t.id: t for t in _by_key(_TASK, self._rows_in(query, numbers)).values() if t}
 
-    def tasks_of(self, number: int, first: int, limit: int) -> dict[int, Task | None]:
-        """Those with records, by index. None stands for a damaged one."""
+    def tasks_of(self, number: int, first: int, limit: int) -> list[Task]:
+        """Those with sound records, by index."""
         query = """SELECT position, record FROM tasks WHERE job = ? AND position >= ?
             ORDER BY position LIMIT ?"""
-        return _by_key(_TASK, self._db.execute(query, number, first, limit))
+        return [
+            t for t in _by_key(_TASK, self._db.execute(query, number, first, limit)).values() if t
+        ]
+
+    def started_tasks(
+        self, number: int, first: int, since: float, limit: int
+    ) -> tuple[list[Task], int | None]:
+        """Those of a stretch that run, or ended since then. With the index to go on from."""
+        query = """SELECT position, record FROM tasks WHERE job = ? AND position >= ?
+            AND state != 'pending' ORDER BY position LIMIT ?"""
+        rows = self._db.execute(query, number, first, _TASKS_AT_ONCE if since else limit)
+        following = rows[-1][0] + 1 if len(rows) == (_TASKS_AT_ONCE if since else limit) else None
+        if since:
+            ends = _by_key(_END, rows)
+            rows = [r for r in rows if (end := ends[r[0]]) and (end.ended_at or since) >= since]
+        tasks = [task for task in _by_key(_TASK, rows[:limit]).values() if task]
+        return tasks, rows[limit][0] if len(rows) > limit else following
 
     def recently_ended(self, limit: int, tasks_a_job: int = 20) -> list[tuple[JobRecord, Task]]:
         """Tasks of the jobs that ended last, the oldest first."""
@@ -233,11 +260,9 @@ class Store:
             if len(found) < limit:
                 number, array = record.number, record.spec.array
                 tasks = (
-                    self.tasks_of(number, 0, tasks_a_job)
-                    if array
-                    else {0: plain.get(JobId(number))}
+                    self.tasks_of(number, 0, tasks_a_job) if array else [plain.get(JobId(number))]
                 )
-                found += [(record, task) for task in reversed(tasks.values()) if task]
+                found += [(record, task) for task in reversed(tasks) if task]
         return found[:limit][::-1]
 
     def numbers_after(self, number: int, limit: int, *, ended_too: bool) -> list[int]:

@@ -202,6 +202,27 @@ def test_endings_are_read_by_period_in_pages(model):
     assert between(second.at, first.at) == between(after=third, limit=1) == [second]
 
 
+def test_a_large_arrays_tasks_are_read_in_pages(model, monkeypatch):
+    monkeypatch.setattr("cosched_daemon.store._TASKS_AT_ONCE", 3)
+    plain, sweep = model.submit(), model.submit(array=array(0, 9, throttle=2))
+    model.finish(plain)
+    for index in range(7):
+        model.finish(sweep, index, exit_code=int(index == 4))
+    model.restart()
+    job = model.job(sweep)
+    assert (job.succeeded, job.failed, job.running) == (0b1101111, 0b10000, 2)
+    since, found, first = model.task(sweep, 4).ended_at, [], 0
+    while first is not None:
+        page, first = model.store.started_tasks(sweep, first, since, 1)
+        found += [task.id.task for task in page]
+    assert found == [4, 5, 6, 7, 8]
+    model.connect("n")
+    for index in (7, 8, 9):
+        model.finish(sweep, index)
+    recent = [str(task.id) for _, task in model.store.recently_ended(3, tasks_a_job=2)]
+    assert recent == ["1", "2_0", "2_1"]
+
+
 def test_a_damaged_record_is_set_aside_and_named(place, model, caplog):
     damaged, sound = model.submit(hold=True), model.submit(hold=True)
     dependent = model.submit(dependencies=after("afterok", damaged))

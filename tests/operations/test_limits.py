@@ -10,6 +10,7 @@ import pytest
 
 from cosched import client
 from cosched.cli.occupancy import occupancy
+from cosched.core.alteration import Alteration
 from cosched.core.attempt import Inventory
 from cosched.core.errors import BadInputError, CoschedError
 from cosched.net import calls, link, local
@@ -90,6 +91,18 @@ def test_queued_jobs_are_limited_for_each_user_until_some_end(start):
     with pytest.raises(CoschedError, match=r"counts as 101 jobs, .* make it smaller"):
         bench.add(array=array(1, 1_000_000))
     bench.add()
+
+
+def test_an_altered_job_is_counted_anew(start):
+    bench = start("max_queued_jobs = 2")
+    job = bench.add(hold=True)
+    bench.alter(job, Alteration(comment="x" * 4096))
+    with pytest.raises(CoschedError, match="you have 2"):
+        bench.add()
+    bench.control("cancel", [job, job])
+    bench.add(), bench.add()
+    with pytest.raises(CoschedError, match="you have 2"):
+        bench.add()
 
 
 def test_a_job_whose_description_would_burden_daemon_or_agent_is_refused(bench):
