@@ -86,7 +86,7 @@ def facts(report: Report) -> list[tuple[str, str, str]]:
             ("Stranded GPU-hours", stranded, "free, with no core or memory left"),
             ("Idle GPU-hours", idle(report).text, idleness),
         ]
-    waits = "no wait began and ended"
+    waits = "no job was submitted and started"
     if report.wait_p95_s is not None and report.max_wait_s is not None:
         waits = f"95% within {duration(report.wait_p95_s)}, longest {duration(report.max_wait_s)}"
     waits += f"; {report.jobs_waiting:,} yet to start" * bool(report.jobs_waiting)

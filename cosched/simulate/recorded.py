@@ -15,7 +15,7 @@ from cosched.core.trail import Holding, PastAttempt, Span
 from cosched.net.history import PastJob, PastNode
 from cosched.simulate.intake import Intake
 from cosched.simulate.machines import Machines, TooLargeError
-from cosched.simulate.past import Past, nodes_of
+from cosched.simulate.past import Past, nodes_of, stints
 from cosched.simulate.trace import Outcome, Stretch, Trace, TraceJob
 
 # Follows the id of a job's later attempts, which are replayed as jobs of their own.
@@ -58,16 +58,18 @@ def trace_of(past: Past, nodes: dict[str, Hardware], since: float = -math.inf) -
 
 def _traced(job: PastJob, number: int, ready_at: float, since: float) -> TraceJob:
     attempt = job.attempts[number]
-    elapsed_s = attempt.ended_at - attempt.started_at
-    done = max(0, since - attempt.started_at) / elapsed_s if elapsed_s else 0
-    runtime_s = elapsed_s - attempt.frozen_s
+    runtime_s = attempt.ended_at - attempt.started_at - attempt.frozen_s
+    done_s = 0.0
+    if attempt.started_at < since:
+        before = (s for s in stints(job) if attempt.started_at <= s.start < since)
+        done_s = sum(stint.awake * (min(stint.end, since) - stint.start) for stint in before)
     # Schedulers let a job overrun for a while, and it held its cores for that time too.
-    limit_s = job.walltime_s and math.ceil(max(job.walltime_s, runtime_s) - done * runtime_s)
+    limit_s = job.walltime_s and math.ceil(max(job.walltime_s, runtime_s) - done_s)
     return TraceJob(
         id=f"{job.id}{AGAIN}{number}" if number else job.id,
         user=job.user,
         submit_s=max(ready_at, since),
-        runtime_s=runtime_s * (1 - done),
+        runtime_s=runtime_s - done_s,
         walltime_s=limit_s,
         request=_replayable(job.request, sum(each.gpu_milli for each in attempt.holdings)),
         no_freeze=job.no_freeze,

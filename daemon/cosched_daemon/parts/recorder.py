@@ -68,8 +68,10 @@ class Recorder(Part):
     def before_pass(self, now: float) -> None:
         cluster = self.host.cluster
         while self._due:
-            node = cluster.nodes.get(name := self._due.pop())
-            for tenant in node.tenants.values() if node else ():
+            if not (node := cluster.nodes.get(name := self._due.pop())):
+                continue
+            cluster.stranding.settle([node], now)
+            for tenant in node.tenants.values():
                 trail, sources = tenant.task.trail, (name, *tenant.share.gpu_milli)
                 for accrual in filter(None, (trail.stranded, trail.idle)) if trail else ():
                     spans = filter(None, map(accrual.latest.get, sources))

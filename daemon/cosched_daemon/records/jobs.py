@@ -48,6 +48,8 @@ def page(host: Host, call: ExportJobs, recorded_since: float, now: float) -> Job
 
 
 def _past(host: Host, record: JobRecord, task: Task, recorded_since: float, now: float) -> PastJob:
+    # Stranding is otherwise counted only up to the node's last change.
+    host.cluster.stranding.settle((host.cluster.nodes[name] for name in task.occupied), now)
     trail = task.trail or Trail()
     attempts, frozen = list(trail.attempts), list(trail.frozen)
     if task.started_at is not None and task.shares:
