@@ -65,6 +65,7 @@ class GpuMeter:
                 sample.usage,
                 _by_holder(sample.process_memory_mib, holders),
                 _by_holder(sample.process_utilisation_percent, holders),
+                sample.board,
             )
             for uuid, sample in samples.items()
         }

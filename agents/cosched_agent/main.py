@@ -14,6 +14,8 @@ from cosched.net.relay import Relay
 from cosched.net.uplink import Uplink
 from cosched.service import Loop, run_service
 from cosched_agent.agent import Agent
+from cosched_agent.energy.limits import with_power_ranges
+from cosched_agent.energy.meter import energy_meter
 from cosched_agent.isolation import Isolation
 from cosched_agent.machine import discover
 from cosched_agent.planning import Planner
@@ -33,7 +35,7 @@ def serve(config: Path) -> None:
     loop = Loop()
     spool = Spool(settings.spool_dir)
     isolation = Isolation(settings.jobs_unit)
-    machine = discover(settings)
+    machine = with_power_ranges(discover(settings), settings)
     for feature, obstacle in isolation.obstacles.items():
         log.warning("no %s cgroup: %s", feature, obstacle)
     for problem in machine.problems:
@@ -56,7 +58,9 @@ def serve(config: Path) -> None:
             foreign_tolerance_mib=int(settings.foreign_gpu_memory),
         )
         planner = Planner(settings, machine, isolation.parents, spool)
-        runner = Runner(spool, supervisors, planner, telemetry, steward, uplink.send)
+        if energy := energy_meter(settings, machine, spool, telemetry):
+            stack.callback(energy.close)
+        runner = Runner(spool, supervisors, planner, telemetry, steward, uplink.send, energy)
         telemetry.start()
         enforcement = isolation.enforcement(emulated=hardware.emulated)
         reloader = AgentReloader(config, settings, planner)

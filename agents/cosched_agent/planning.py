@@ -145,7 +145,7 @@ class Planner:
             stderr=as_text(expand_path(spec.stderr or spec.stdout, spec, task_id, head_name)),
             truncate=order.attempt.number == 1 and not spec.append,
             make_log_folders=payload.dialect == "slurm",
-            walltime_s=spec.walltime_s,
+            walltime_s=spec.walltime_s and round(spec.walltime_s * share.stretch),
             warning=(warning.number, warning.before_s, warning.target) if warning else None,
             grace_s=order.grace_s,
         )

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from cosched.core.attempt import AttemptId
 from cosched.usage import GpuUsage
+from cosched_agent.nvml.board import BoardReading
 
 # Whose a process on a GPU is. It is unseen if it has gone, or is in another pid namespace.
 Holder = AttemptId | Literal["stranger", "unseen"]
@@ -55,6 +56,7 @@ class GpuReading:
     usage: GpuUsage
     memory_mib: dict[Holder, int] | None = None
     percent: dict[Holder, float] | None = None
+    board: BoardReading | None = None
 
     def memory_of(self, attempt: AttemptId) -> int | None:
         if self.memory_mib is None or (

@@ -13,6 +13,7 @@ from cosched.core.errors import CoschedError
 from cosched.net import link
 from cosched.net.calls import Reply
 from cosched.net.views import StepState
+from cosched_agent.energy.meter import EnergyMeter
 from cosched_agent.ledger import Discard, Instruction, Ledger, Sweep, Terminate
 from cosched_agent.planning import Planner
 from cosched_agent.readings import Resident
@@ -38,7 +39,9 @@ class Runner:
         telemetry: Telemetry,
         steward: Steward,
         answer: Callable[[link.Answer], object],
+        energy: EnergyMeter | None = None,
     ) -> None:
+        self._energy = energy
         self.ledger = Ledger()
         self.steward = steward
         self._residents = telemetry.residents
@@ -86,6 +89,8 @@ class Runner:
                 self.ledger.phase_reached(attempt, message["phase"], message.get("assigned", 0))
                 self._residents[attempt] = msgspec.convert(message, Resident)
         if reading := self._telemetry.take():
+            if self._energy:
+                self._energy.observe(reading)
             for action in self.steward.step(reading):
                 match action:
                     case Tell(attempt, note):
@@ -115,9 +120,8 @@ class Runner:
         attempt = order.attempt
         try:
             share = self._planner.share_of(order)
-            if share.gpu_milli and (
-                cause := self.steward.objection(self._telemetry.read_gpus(), share)
-            ):
+            gpus = self._telemetry.read_gpus() if share.gpu_milli else None
+            if gpus and (cause := self.steward.objection(gpus, share)):
                 ending = Ending("evicted", message=f"requeued before it began: {cause}")
                 self.ledger.ended(attempt, ending, time.time())
                 return
@@ -127,6 +131,8 @@ class Runner:
             self._supervisors.start(attempt, self._spool.folder(attempt), {"plan": plan})
             self._residents[attempt] = resident
             self.steward.launched(attempt)
+            if self._energy:
+                self._energy.launched(attempt, share, gpus)
         except (LaunchError, OSError) as error:
             log.error("cannot start job %s: %s", attempt, error)
             users = isinstance(error, LaunchError) and error.cause == "user_fault"
@@ -182,7 +188,11 @@ class Runner:
         self._supervisors.abandon(attempt)
         self._residents.pop(attempt, None)
         self._step_tickets.pop(attempt, None)
-        ending = replace(msgspec.convert(record, Ending), measured=self.steward.ended(attempt))
+        measured = self.steward.ended(attempt)
+        if self._energy:
+            energy = self._energy.ended(attempt, record["ended_at"], record["cpu_s"])
+            measured = replace(measured, energy=energy)
+        ending = replace(msgspec.convert(record, Ending), measured=measured)
         self.ledger.ended(attempt, ending, record["ended_at"])
 
     def _run_step(self, order: link.StepOrder) -> None:

@@ -34,6 +34,8 @@ _GPU_WAIT_S = 0.5
 class Telemetry:
     def __init__(self, machine: Machine, folder_of: Callable[[AttemptId], Path]) -> None:
         self.residents: dict[AttemptId, Resident] = {}
+        # Why each of these GPUs is still at a job's power limit.
+        self.stuck_gpus: dict[str, str] = {}
         self._machine = machine
         self._folder_of = folder_of
         self._gpus = GpuMeter(machine.gpus)
@@ -70,7 +72,7 @@ class Telemetry:
         return Reading(time.monotonic(), time.time(), residents, gpus=gpus)
 
     def gpu_faults(self) -> dict[str, str]:
-        faults = self._gpus.faults()
+        faults = self.stuck_gpus | self._gpus.faults()
         for uuid, fault in faults.items() - self._faults.items():
             log.warning("%s takes no jobs: %s", uuid, fault)
         self._faults = faults
