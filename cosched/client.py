@@ -325,12 +325,13 @@ def check_understood(pong: Pong, spec: JobSpec, payload: Payload) -> None:
 
 def _batch(jobs: Sequence[calls.Submit]) -> calls.SubmitMany:
     """The first ones."""
+    encoded: list[Raw] = []
     size = 0
-    for count, job in enumerate(jobs):
-        size += len(msgspec.msgpack.encode(job))
-        if count and size > _BATCH_BYTES:
-            return calls.SubmitMany(tuple(jobs[:count]))
-    return calls.SubmitMany(tuple(jobs))
+    for job in map(msgspec.msgpack.encode, jobs):
+        if (size := size + len(job)) > _BATCH_BYTES and encoded:
+            break
+        encoded.append(Raw(job))
+    return calls.SubmitMany(tuple(encoded))
 
 
 def _sendable(text: str | None) -> str | None:

@@ -76,6 +76,8 @@ def large_calls(head: Head, ended: int, queued: list[JobId]) -> dict:
     client, old = head.client, [JobId(n) for n in range(1, min(ended, MAX_DEPENDENCIES) + 1)]
     parents = tuple(Dependency("afterok", parent) for parent in old)
 
+    names = [node.name for node in client.status().nodes]
+
     def reload(settings: str) -> None:
         head.configure(settings)
         client.call(calls.Reload(), Reloaded)
@@ -99,6 +101,9 @@ def large_calls(head: Head, ended: int, queued: list[JobId]) -> dict:
         f"Altering a job to depend on {len(old):,}": lambda: client.alter(
             queued[-1], Alteration(dependencies=parents)
         ),
+        "Draining and resuming every node": lambda: [
+            client.maintain(verb, names) for verb in ("drain", "resume")
+        ],
         "A backup": lambda: head.command(*backup),
         "Three seconds of pruning": prune,
         "A reload that changes the policy": lambda: reload("cores_per_gpu = 2"),

@@ -63,7 +63,8 @@ class SubmitMany(_Call, frozen=True):
     Answered with those that were taken, and with the refusal as a `Reply`, if there was one.
     """
 
-    jobs: Annotated[tuple[Submit, ...], Meta(min_length=1, max_length=PAGE)]
+    # Each is a `Submit`, and is decoded in its turn.
+    jobs: Annotated[tuple[Raw, ...], Meta(min_length=1, max_length=PAGE)]
 
 
 class Control(_Call, frozen=True):
@@ -85,7 +86,7 @@ class Alter(_Call, frozen=True):
 
 class Maintain(_Call, frozen=True):
     verb: Literal["drain", "resume", "remove"]
-    nodes: tuple[str, ...]
+    nodes: Annotated[tuple[str, ...], Meta(max_length=MOST_NODES_NAMED)]
     reason: Annotated[str, Meta(max_length=1000)] = ""
 
 

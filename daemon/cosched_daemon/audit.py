@@ -67,7 +67,7 @@ class Entry:
         self._batch: list[Entry] = []
         self._parts: tuple[Sequence[JobId], Sequence[JobId], str] | None = None
 
-    def add(self, call: calls.Submit) -> "Entry":
+    def add(self, call: calls.Submit | calls.SubmitMany) -> "Entry":
         """Each job of a batch has a line of its own."""
         self._batch.append(Entry(*self._who, call))
         return self._batch[-1]

@@ -33,6 +33,7 @@ from cosched_daemon.sweep import TASKS_AT_ONCE, Sweep, effort
 from cosched_daemon.task_numbers import Numbers
 
 _MOST_RANKS_A_CORE = 1024
+_SUBMIT = msgspec.msgpack.Decoder(calls.Submit)
 
 
 def _check_size(description: JobSpec | Alteration) -> None:
@@ -95,12 +96,13 @@ class Changes:
         self, call: calls.SubmitMany, caller: Caller, now: float, entry: audit.Entry
     ) -> tuple[list[Submitted], calls.Reply | None]:
         taken = []
-        for each in a_slice_of(call.jobs):
-            own = entry.add(each)
+        for encoded in a_slice_of(call.jobs):
+            own = None
             try:
+                own = entry.add(each := calls.decode(_SUBMIT, bytes(encoded)))
                 taken.append(self._submit(each, caller, now, own))
             except CoschedError as error:
-                own.refusal = str(error)
+                (own or entry.add(call)).refusal = str(error)
                 return taken, calls.Reply.failure(error)
         return taken, None
 

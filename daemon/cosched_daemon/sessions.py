@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
-from msgspec import Raw
 from msgspec.structs import replace
 
 from cosched.config.settings import DaemonSettings
@@ -25,6 +24,7 @@ from cosched.net.views import StepState
 from cosched.service import TICK_S
 from cosched.usage import JobUsage, NodeUsage
 from cosched_daemon import audit, old_agents, plausible, staleness
+from cosched_daemon.launches import Launches
 from cosched_daemon.router import Router, Sender
 from cosched_daemon.store import Store
 
@@ -170,10 +170,10 @@ class Sessions:
                 welcome = link.Welcome(each.hello.session, cluster_id, *terms, each.protocol)
                 self._router.send(each.sender.route, welcome)
         self._unwelcomed.clear()
-        payloads: dict[int, Raw] = {}
+        launches = Launches(self._cluster, self._store, int(self.settings.grace))
         for order in due:
             if session := self.by_node.get(order.node):
-                message = self._message(order, session.hello.session, payloads)
+                message = self._message(order, session.hello.session, launches)
                 if message and session.protocol < 2:
                     message = old_agents.vetted(self._cluster, order.node, message, time.time())
                 if message:
@@ -276,7 +276,7 @@ class Sessions:
             del self.by_node[name]
             reconcile.node_disconnected(self._cluster, self._cluster.nodes[name])
 
-    def _message(self, order: Order, session: str, payloads: dict[int, Raw]) -> link.Order | None:
+    def _message(self, order: Order, session: str, launches: Launches) -> link.Order | None:
         match order:
             case Stop():
                 return link.StopOrder(session, order.attempt, order.reason, order.hurry)
@@ -289,26 +289,4 @@ class Sessions:
             case Signal():
                 return link.SignalOrder(session, order.attempt, order.number, order.target)
             case Launch():
-                nodes = self._cluster.nodes
-                # A later event of the same turn may have ended the attempt.
-                if order.attempt not in nodes[order.node].tenants:
-                    return None
-                if self._cluster.task_of(order.attempt)[1].verdict is not None:
-                    return None
-                if (number := order.job.number) not in payloads:
-                    payloads[number] = Raw(self._store.payload(number) or b"\xc0")
-                return link.LaunchOrder(
-                    session=session,
-                    attempt=order.attempt,
-                    owner=order.job.owner,
-                    spec=order.job.spec,
-                    payload=payloads[number],
-                    shares=order.shares,
-                    addresses=tuple(nodes[share.node].record.address for share in order.shares),
-                    grace_s=int(self.settings.grace),
-                    yields=order.yields,
-                    gpu_indices=tuple(
-                        nodes[share.node].record.hardware.gpu_indices(share.gpu_milli)
-                        for share in order.shares
-                    ),
-                )
+                return launches.message(order, session)

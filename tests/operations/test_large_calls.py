@@ -13,7 +13,7 @@ from cosched.net import calls, link
 from cosched.net.briefs import JobBrief
 from cosched.net.views import ClusterView
 from cosched.payload import Payload
-from cosched_daemon import admission, changes, paging, questions
+from cosched_daemon import admission, changes, launches, paging, questions
 from cosched_daemon.store import StoreError
 from support.model import BOB, after, array, request
 
@@ -56,6 +56,22 @@ def test_a_batch_is_taken_in_order_up_to_the_first_refusal(bench, slow, caplog, 
     assert [each.id for each in taken] == list("12345")
     assert [job.name for job in bench.jobs()] == [spec.name for spec in specs[:5]]
     assert [caplog.text.count(f"submit result={result}") for result in ("ok", "refused")] == [5, 1]
+
+
+def test_a_malformed_job_is_refused_in_its_turn(bench):
+    taken = []
+    with pytest.raises(BadInputError, match=r"spec\.name"):
+        taken.extend(bench.submit_many((JobSpec(name=name), TRUE) for name in ("a", "", "c")))
+    assert [each.id for each in taken] == [job.id for job in bench.jobs()] == ["1"]
+
+
+def test_launches_past_a_turns_bytes_follow_the_next_reports(bench, monkeypatch):
+    monkeypatch.setattr(launches, "BYTES_A_TURN", 2500)
+    bench.add(Payload(script=b"#" * 1000), array=array(1, 5))
+    live = [(order.attempt, "running") for order in bench.sent(link.LaunchOrder)]
+    assert len(live) == 3
+    bench.hear("n1", link.Report(Inventory(live=tuple(live))))
+    assert [order.attempt.task.task for order in bench.sent(link.LaunchOrder)] == [4, 5]
 
 
 def test_a_batch_that_is_sent_again_makes_no_more_jobs(bench, slow):
