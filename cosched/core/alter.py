@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from cosched.core import dependencies, singleton, submit
+from cosched.core import dependencies, learning, singleton, submit
 from cosched.core.alteration import Alteration as Alteration
 from cosched.core.cluster import Cluster
 from cosched.core.control import check_may_touch
@@ -48,6 +48,7 @@ def alter(
             parents = _checked_parents(cluster, job, spec, parents)
         cluster.queue.withdraw(job)
         _respecify(cluster, job, spec)
+        learning.predict(cluster, job)
         if alteration.request:
             submit.observe(cluster, job)
         if relinks:
@@ -124,7 +125,8 @@ def _checked_parents(
         raise BadInputError(f"job {job.number} cannot depend on itself")
     seen, frontier = {job.number}, [job.number]
     while frontier:
-        waiting = cluster.dependents.get(frontier.pop(), set()) - seen
+        dependents = cluster.dependents.get(frontier.pop())
+        waiting = dependents.numbers.keys() - seen if dependents else set()
         waiting = {number for number in waiting if number in cluster.jobs}
         if circle := waiting & numbers:
             raise BadInputError(
@@ -137,6 +139,6 @@ def _checked_parents(
 
 def _detach(cluster: Cluster, job: Job) -> None:
     for number in job.unmet:
-        cluster.dependents.get(number, set()).discard(job.number)
+        cluster.dependents[number].discard(job.number)
         job.set_gate(number, None)
     job.unmet.clear()

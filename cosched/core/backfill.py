@@ -12,9 +12,10 @@ from operator import itemgetter
 
 from cosched.core.cluster import Cluster
 from cosched.core.foresight import Foresight
-from cosched.core.job import Job
+from cosched.core.job import Job, Task
 from cosched.core.node import Tenant
 from cosched.core.placement import Part, by_size, in_order, place, without
+from cosched.core.prediction import MOST_SLIP_S
 from cosched.core.queue import Head
 from cosched.core.room import Room
 from cosched.core.shape import Shape, Window
@@ -25,10 +26,11 @@ _FOREVER_S = 1e12
 # A plan that took this much work is then only checked on its own nodes, for this long.
 _COSTLY_WORK, _KEPT_S = 2000, 60
 
+Endings = list[tuple[float, int, Tenant]]
 Departures = Iterable[tuple[float, Iterable[Tenant]]]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Reservation:
     # Infinite if it waits for a job that has no walltime.
     at: float
@@ -38,15 +40,22 @@ class Reservation:
     in_the_way: list[Tenant]
     # It can start only by taking cores that are kept for GPUs.
     takes_reserve: bool = False
+    # It has slipped so far that no job may pass it on a prediction.
+    firm: bool = False
     _sieve: Sieve | None = None
 
     def window(self, now: float) -> Window:
         left_s = min(self.at - now, _FOREVER_S)
-        return Window(left_s, left_s)
+        return Window(0 if self.firm else left_s, left_s)
 
     def allows(self, job: Job, now: float) -> bool:
         """Whether a job that starts now is gone in time."""
         return self.window(now).holds(job.length)
+
+    def chances(self, job: Job, task: Task, now: float) -> bool:
+        """Whether a task that has just started is in the way, unless its prediction holds."""
+        by_prediction = self.allows(job, now) and now + job.length[1] > self.at
+        return by_prediction and any(share.node in self.spare for share in task.shares)
 
     def sieve(self, cluster: Cluster) -> Sieve:
         if self._sieve is None:
@@ -84,6 +93,8 @@ def reserve(
     now: float,
     head: Head | None = None,
     leaving: Sequence[Tenant] = (),
+    *,
+    endings: Endings | None = None,
 ) -> Reservation | None:
     """None if the job does not fit the nodes that are up, even when they are empty.
 
@@ -91,7 +102,7 @@ def reserve(
     to keep its promised time, or the room that it has preempted for: the reserve moves between
     nodes, and may have moved onto the job's.
 
-    The tenants in `leaving` count as gone now.
+    The tenants in `leaving` count as gone now. `endings` stands in for those by walltime.
     """
 
     if not cluster.fleet_up.might_hold(shape.request):
@@ -99,10 +110,10 @@ def reserve(
 
     def planned(honour_reserve: bool) -> Reservation | None:
         view = future_view(views, shape, honour_reserve)
-        if head and head.shape is shape and not leaving:
+        if head and head.shape is shape and not leaving and endings is None:
             found = _plan_for_head(cluster, view, head, now)
         else:
-            departures = by_walltime(cluster)
+            departures = in_batches(cluster.endings if endings is None else endings)
             if leaving:
                 gone = set(leaving)
                 later = ((at, [t for t in batch if t not in gone]) for at, batch in departures)
@@ -110,6 +121,7 @@ def reserve(
             found = plan(cluster, view, shape, departures, now)
         if found:
             found.takes_reserve = not honour_reserve
+            found.firm = head is not None and found.at > head.earliest_at + MOST_SLIP_S
         return found
 
     if head and head.preempted:
@@ -148,12 +160,12 @@ def _plan_for_head(cluster: Cluster, view: View, head: Head, now: float) -> Rese
     if now < head.nodes_until:
         nodes = (cluster.nodes[name] for name in head.nodes if name in cluster.nodes)
         tenants = (tenant for node in nodes for tenant in node.tenants.values())
-        departures = _in_batches(sorted(map(cluster.ending_of, tenants)))
+        departures = in_batches(sorted(map(cluster.ending_of, tenants)))
         found = plan(cluster, view, head.shape, departures, now)
         if found and found.at <= max(now, head.promised_at):
             return found
     before = cluster.work
-    found = plan(cluster, view, head.shape, by_walltime(cluster), now)
+    found = plan(cluster, view, head.shape, in_batches(cluster.endings), now)
     if found and cluster.work - before >= _COSTLY_WORK:
         head.nodes, head.nodes_until = tuple(found.spare), now + _KEPT_S
     return found
@@ -183,11 +195,13 @@ def _place_late(cluster: Cluster, shape: Shape, seen: dict[str, Room]) -> list[P
     return place(shape.request, in_order(sorted(seen.values(), key=free_now)))
 
 
-def by_walltime(cluster: Cluster) -> Departures:
-    return _in_batches(cluster.endings)
+def predicted_endings(cluster: Cluster, now: float) -> Endings:
+    return sorted(
+        (tenant.expected_end(now), arrival, tenant) for _, arrival, tenant in cluster.endings
+    )
 
 
-def _in_batches(endings: list[tuple[float, int, Tenant]]) -> Departures:
+def in_batches(endings: Endings) -> Departures:
     """Jobs with no walltime leave one by one, the oldest first."""
     for ends_at, entries in groupby(endings, itemgetter(0)):
         if ends_at == math.inf:

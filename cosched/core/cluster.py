@@ -7,17 +7,18 @@ A verb that raises has changed nothing.
 import bisect
 import heapq
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from cosched.core.attempt import AttemptId
 from cosched.core.census import Census
+from cosched.core.dependents import Dependents
 from cosched.core.effects import Effects
 from cosched.core.fairshare import FairShare, Usage
 from cosched.core.fleet import Fleet
 from cosched.core.fragmentation import Mix
-from cosched.core.job import Job, Kind, Task
+from cosched.core.job import Job, Kind, Predictor, Task
 from cosched.core.namesakes import Namesakes
 from cosched.core.node import Clash, Node, Tenant
 from cosched.core.objective import Forecast, Offer
@@ -77,20 +78,19 @@ class Cluster:
         self.gpus_in_queue: Counter[tuple[str, str | None]] = Counter()
         # How many GPUs of each model the last pass kept ready.
         self.ready_targets: dict[str, int] = {}
-        # The jobs that wait on each job, and the jobs whose dependents need another look.
-        self.dependents: dict[int, set[int]] = {}
+        # The jobs that wait on each job, and the jobs that have moved on since the last pass.
+        self.dependents: defaultdict[int, Dependents] = defaultdict(Dependents)
         self.progressed: dict[int, Job] = {}
-        # Those of the dependents that follow single tasks, and the parents with a failed task.
-        self.followers: dict[int, set[int]] = {}
-        self.failing: set[int] = set()
-        # Each parent with the dependents that have yet to get that look.
-        self.reviews: dict[int, tuple[Job, dict[int, None]]] = {}
+        # Those of them whose dependents have not all had another look yet.
+        self.reviews: dict[int, Job] = {}
         # For a multi-node attempt, the nodes that must be ready before its script starts.
         self.unready: dict[AttemptId, set[str]] = {}
         # For a job that names no memory.
         self.memory_per_core_mib = 0
         # Only grows. A unit is about a microsecond of Python, but is counted, not timed.
-        self.work = 0
+        self.work = self.work_at_pass = 0
+        # The driver supplies it. Without one, no new job has a prediction.
+        self.predictor: Predictor | None = None
         self.effects = Effects()
         self._ending_keys: dict[Tenant, tuple[float, int, Tenant]] = {}
         self._arrivals = 0
@@ -213,9 +213,9 @@ class Cluster:
         self.effects.nodes[name] = None
         self._surveyed = False
 
-    def survey(self) -> None:
+    def survey(self, *, anew: bool = False) -> None:
         """Bring up to date what follows from the installed hardware. Cheap if it already is."""
-        if self._surveyed:
+        if self._surveyed and not anew:
             return
         self._surveyed = True
         self.feasible.clear()

@@ -35,9 +35,8 @@ def attach(cluster: Cluster, job: Job, parents: Mapping[int, Job], now: float) -
     for number in list(job.unmet):
         _review(cluster, job, parents[number], now)
         if unmet := job.unmet.get(number):
-            cluster.dependents.setdefault(number, set()).add(job.number)
-            if any(d.on.task is not None or d.kind in ("after", "aftercorr") for d in unmet):
-                cluster.followers.setdefault(number, set()).add(job.number)
+            follows = any(d.on.task is not None or d.kind in ("after", "aftercorr") for d in unmet)
+            cluster.dependents[number].add(job.number, follows=follows)
 
 
 def propagate(cluster: Cluster, now: float, most: int) -> int:
@@ -48,40 +47,26 @@ def propagate(cluster: Cluster, now: float, most: int) -> int:
     reviews = cluster.reviews
     while True:
         while cluster.progressed:
-            _, parent = cluster.progressed.popitem()
-            if parent.number in cluster.dependents:
-                _note_progress(cluster, parent)
+            number, parent = cluster.progressed.popitem()
+            if number in cluster.dependents:
+                cluster.dependents[number].note(ended=parent.ended, failed=_has_failures(parent))
+                reviews[number] = parent
         if not (reviews and most):
             return most
-        parent, numbers = reviews[next(reversed(reviews))]
-        if not numbers:
+        parent = reviews[next(reversed(reviews))]
+        dependents = cluster.dependents[parent.number]
+        if (due := dependents.next_due()) is None:
             del reviews[parent.number]
             if parent.ended:
-                cluster.dependents.pop(parent.number, None)
-                cluster.followers.pop(parent.number, None)
-                cluster.failing.discard(parent.number)
-        elif (job := cluster.jobs.get(numbers.popitem()[0])) and parent.number in job.unmet:
-            most -= 1
+                del cluster.dependents[parent.number]
+            continue
+        most -= 1
+        if (job := cluster.jobs.get(due)) and parent.number in job.unmet:
             _review(cluster, job, parent, now)
             singleton.wait_on(cluster, job, parent)
             cluster.queue.offer(job)
-            if parent.number not in job.unmet:
-                cluster.dependents[parent.number].discard(job.number)
-                cluster.followers.get(parent.number, set()).discard(job.number)
-
-
-def _note_progress(cluster: Cluster, parent: Job) -> None:
-    """Most dependents care only for a job's end and its first failure, not for each task."""
-    number = parent.number
-    first_failure = number not in cluster.failing and _has_failures(parent)
-    if first_failure:
-        cluster.failing.add(number)
-    concerned = cluster.dependents if parent.ended or first_failure else cluster.followers
-    if parent.ended or concerned.get(number):
-        # The last is taken first, and those that are due already keep their place.
-        due = cluster.reviews[number][1] if number in cluster.reviews else {}
-        others = sorted(concerned[number] - due.keys(), reverse=True)
-        cluster.reviews[number] = parent, dict.fromkeys(others) | due
+        if not job or parent.number not in job.unmet:
+            dependents.discard(due)
 
 
 def _has_failures(job: Job) -> bool:

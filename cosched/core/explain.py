@@ -10,7 +10,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from cosched.core import backfill, clashes, explain_filling, lending, starting
-from cosched.core.backfill import Reservation
+from cosched.core.backfill import Endings, Reservation
 from cosched.core.cluster import Cluster
 from cosched.core.job import Job, JobRecord, State, Task
 from cosched.core.limits import over_limit
@@ -85,6 +85,7 @@ class Explainer:
     def about_running(self, task: Task) -> Iterator[str]:
         if task.state is State.RUNNING and task.verdict is None:
             yield from explain_filling.about_running(self._cluster, task)
+            yield from self._about_outlook(self._cluster.jobs[task.id.job])
 
     def about_frozen(self, task: Task) -> Iterator[str]:
         share = task.shares[0]
@@ -96,6 +97,11 @@ class Explainer:
         delay_s = lending.thaw_delay_s(node, missing - node.room.owed_cores, self._now)
         when = f", in {format_duration(delay_s)} at most by walltimes" if delay_s < math.inf else ""
         yield f"It goes on when {share.node} has {plural(len(share.cores), 'core')} free{when}."
+        likely_s = lending.thaw_delay_s(
+            node, missing - node.room.owed_cores, self._now, predicted=True
+        )
+        if likely_s < delay_s:
+            yield f"That is predicted to be in {format_duration(likely_s)}."
         left_s = self._cluster.policy.max_frozen_s - task.frozen_for(self._now)
         turn = f"In {format_duration(left_s)} it will go" if left_s > 0 else "It now goes"
         yield f"{turn} before GPU jobs too. Its walltime is stopped meanwhile."
@@ -105,6 +111,7 @@ class Explainer:
         """What stands between a job that is able to start and its resources."""
         cluster = self._cluster
         shape = cluster.queue.shape_of(job)
+        yield from self._about_outlook(job)
         if job.next_to_start() is None or over_limit(cluster, Lane.of(job), shape):
             return
         out = (
@@ -122,10 +129,20 @@ class Explainer:
             ]
             yield from explain_filling.about_waiting(cluster, self._views, job, outlasted)
         if plan := self._plan_behind_heads(job, shape):
+            yield from self._about_chances(job, shape, plan)
             if blockers := list(dict.fromkeys(tenant.task.id for tenant in plan.in_the_way)):
                 yield f"In its way: {plural(len(blockers), 'job')} ({_some(blockers)})."
             yield self._estimate(job, shape, plan)
+            yield from self._predicted_start(job, shape, plan)
             yield from self._free_layout(job, plan)
+
+    def _about_outlook(self, job: Job) -> Iterator[str]:
+        if prediction := job.record.prediction:
+            yield prediction.sentence()
+        if job.spec.deadline is not None:
+            left_s = job.spec.deadline - self._now
+            span = format_duration(abs(left_s))
+            yield f"Its deadline is in {span}." if left_s > 0 else f"Its deadline was {span} ago."
 
     def _for_resources(self, shape: Shape) -> tuple[str, str] | None:
         """None if there is room."""
@@ -229,20 +246,27 @@ class Explainer:
         )
         return [(head, plan) for head, plan in plans if plan]
 
-    def _plan_behind_heads(self, job: Job, shape: Shape) -> Reservation | None:
+    def _plan_behind_heads(
+        self, job: Job, shape: Shape, endings: Endings | None = None
+    ) -> Reservation | None:
         """If it cannot end before a head starts, it goes around that head's share, or after it."""
         cluster, now = self._cluster, self._now
         as_head = next((head for head, _ in self._reservations if head.job is job), None)
-        own = backfill.reserve(cluster, self._views, shape, now, as_head)
+        own = backfill.reserve(cluster, self._views, shape, now, as_head, endings=endings)
         if own is None:
             return None
         view = backfill.future_view(self._views, shape, not own.takes_reserve)
-        for head, first in self._plans_ahead(job, shape):
+        for head, by_walltimes in self._plans_ahead(job, shape):
+            first, head_s = by_walltimes, head.job.spec.walltime_s
+            if endings:
+                sooner = backfill.reserve(cluster, self._views, head.shape, now, endings=endings)
+                first, head_s = sooner or first, head.job.runtime_s
             if own.at < math.inf and first.allows(job, own.at):
                 continue
             around = backfill.narrowed_by(view, [first])
-            beside = backfill.plan(cluster, around, shape, backfill.by_walltime(cluster), now)
-            after_head = max(own.at, first.at + (head.job.spec.walltime_s or math.inf))
+            departures = backfill.in_batches(endings or cluster.endings)
+            beside = backfill.plan(cluster, around, shape, departures, now)
+            after_head = max(own.at, first.at + (head_s or math.inf))
             if beside is None or beside.at > after_head:
                 own.at, own.in_the_way = after_head, own.in_the_way + first.in_the_way
             elif beside.at > own.at:
@@ -262,6 +286,26 @@ class Explainer:
         wait = format_duration(plan.at - self._now)
         caveat = ", counting only the first of those" if ahead > 1 else ""
         return f"{place} Estimated start: in {wait}, by walltimes{caveat}."
+
+    def _predicted_start(self, job: Job, shape: Shape, plan: Reservation) -> Iterator[str]:
+        cluster, now = self._cluster, self._now
+        jobs = [*(head.job for head, _ in self._plans_ahead(job, shape))]
+        jobs += (tenant.job for *_, tenant in cluster.endings)
+        if any(other.record.prediction for other in jobs):
+            sooner = self._plan_behind_heads(job, shape, backfill.predicted_endings(cluster, now))
+            if sooner and sooner.at <= plan.at - 1 and sooner.at < math.inf:
+                wait = format_duration(sooner.at - now)
+                yield f"Predicted start: in {wait}, if jobs take as long as similar ones did."
+
+    def _about_chances(self, job: Job, shape: Shape, plan: Reservation) -> Iterator[str]:
+        head = self._cluster.queue.heads[shape.goes_first]
+        chanced = head.chanced if head and head.job is job else ()
+        tasks = dict.fromkeys(t.task.id for t in plan.in_the_way if t.task.id in chanced)
+        if tasks:
+            yield (
+                f"Started ahead of it on a predicted runtime: {_some(list(tasks))}. "
+                "An overrun delays it."
+            )
 
     def _ahead(self, job: Job, head: Job) -> int:
         cluster, now = self._cluster, self._now

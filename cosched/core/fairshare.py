@@ -28,7 +28,7 @@ class FairShare:
         self.totals: Amounts = (1, 1, 1)
         # How often what someone holds has fallen. Nothing else moves anyone up at a given time.
         self.falls = 0
-        self._policy = policy
+        self.policy = policy
         self._usage = {usage.name: usage for usage in stored}
         self._shares: dict[str, float] = {}
         self._shares_at = 0.0
@@ -42,7 +42,7 @@ class FairShare:
         """What a user holds has changed. Returns the records to store."""
         records = []
         self.falls += min(change) < 0
-        for name in self._names(user, account) if self._policy.half_life_s else ():
+        for name in self._names(user, account) if self.policy.half_life_s else ():
             usage = self._usage.get(name) or self._usage.setdefault(name, Usage(name, now))
             if now > usage.at:
                 usage.used, usage.at = self._used(usage, now), now
@@ -54,15 +54,15 @@ class FairShare:
 
     def standing(self, user: str, account: str | None, now: float) -> tuple[float, float]:
         """Lower goes first. A user outside the site's accounts is an account of their own."""
-        if not self._policy.half_life_s:
+        if not self.policy.half_life_s:
             return 0, 0
         own = self._share(f"user:{user}", now)
-        if rules := self._policy.accounts.get(account or ""):
+        if rules := self.policy.accounts.get(account or ""):
             return self._share(f"account:{account}", now) / rules.weight, own
         return own, own
 
     def _names(self, user: str, account: str | None) -> list[str]:
-        return [f"user:{user}", *([f"account:{account}"] * (account in self._policy.accounts))]
+        return [f"user:{user}", *([f"account:{account}"] * (account in self.policy.accounts))]
 
     def _share(self, name: str, now: float) -> float:
         if now != self._shares_at:
@@ -80,7 +80,7 @@ class FairShare:
         return share
 
     def _used(self, usage: Usage, now: float) -> Amounts:
-        lifetime_s = (self._policy.half_life_s or 1) / math.log(2)
+        lifetime_s = (self.policy.half_life_s or 1) / math.log(2)
         kept = math.exp(min(0, usage.at - now) / lifetime_s)
         added_s = (1 - kept) * lifetime_s
         (a, b, c), (x, y, z) = usage.used, usage.held

@@ -230,6 +230,7 @@ def _free(gpus: Iterable[tuple[str, int]]) -> int:
     return sum([free for _, free in gpus])
 
 
+@lru_cache(maxsize=65_536)
 def coarse_mib(memory_mib: int) -> int:
     """Four significant bits, so near-equal requests are one shape; down, so exact fits still do."""
     spare = max(0, memory_mib.bit_length() - 4)

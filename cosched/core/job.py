@@ -8,11 +8,12 @@ import math
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from operator import itemgetter
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
 from cosched.core.attempt import AttemptId, Measured, Share
+from cosched.core.prediction import MOST_OVERRUN_S, Prediction
 from cosched.core.spec import Dependency, JobId, JobSpec
 from cosched.core.task_sets import TaskSets, bitset
 from cosched.core.task_sets import set_bits as set_bits
@@ -167,6 +168,16 @@ class JobRecord(Struct, omit_defaults=True):
     drop_reason: str = ""
     # Attempts up to this number may have been used by a state that was lost, before a restore.
     attempt_floor: int = 0
+    # For one of its tasks.
+    prediction: Prediction | None = None
+
+
+class Predictor(Protocol):
+    """Both are called as jobs come and go, so they must be quick, and as pure as the core."""
+
+    def predict(self, user: str, spec: JobSpec) -> Prediction | None: ...
+
+    def learn(self, record: JobRecord, task: Task) -> None: ...
 
 
 class Job(TaskSets):
@@ -238,17 +249,20 @@ class Job(TaskSets):
     @property
     def runtime_s(self) -> int | None:
         """How long a task is expected to take."""
-        return self.spec.walltime_s
+        prediction = self.record.prediction
+        return prediction.runtime_s if prediction else self.spec.walltime_s
 
     @property
     def length(self) -> tuple[float, float]:
         """Its span, which is the time that backfill needs to find for it, and its walltime."""
         walltime_s = self.spec.walltime_s or math.inf
-        return walltime_s, walltime_s
+        return max(self.runtime_s or walltime_s, walltime_s - MOST_OVERRUN_S), walltime_s
 
     @property
     def latest_start(self) -> float:
-        return math.inf
+        """For its deadline."""
+        deadline = self.spec.deadline
+        return math.inf if deadline is None else deadline - (self.runtime_s or 0)
 
     @property
     def ended(self) -> bool:

@@ -53,11 +53,13 @@ def cheapest(cluster: Cluster, able: list[Tenant], cores: int) -> tuple[float, l
     return min(((sum(map(harm, o)), o) for o in options), key=lambda pair: pair[0], default=None)
 
 
-def thaw_delay_s(node: Node, cores: int, now: float) -> float:
-    """How long until this many more cores come free here, if jobs take their whole walltime."""
+def thaw_delay_s(node: Node, cores: int, now: float, *, predicted: bool = False) -> float:
+    """How long until this many more cores come free here: by walltimes, unless `predicted`."""
     missing = cores + node.room.owed_cores
     for ends_at, held in sorted(
-        (t.ends_at, len(t.held_cores)) for t in node.tenants.values() if t.held_cores
+        (t.expected_end(now) if predicted else t.ends_at, len(t.held_cores))
+        for t in node.tenants.values()
+        if t.held_cores
     ):
         missing -= held
         if missing <= 0:

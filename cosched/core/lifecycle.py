@@ -4,7 +4,7 @@ A task stays running, and keeps each share, until that share's node reports it c
 verdict stands, so a cancel that races with an exit frees everything once.
 """
 
-from cosched.core import orders
+from cosched.core import learning, orders
 from cosched.core.attempt import AttemptId, Ending, Measured, Share
 from cosched.core.cluster import Cluster
 from cosched.core.job import Job, State, Task
@@ -112,6 +112,7 @@ def vacate(cluster: Cluster, node: Node, attempt: AttemptId, ending: Ending, now
     else:
         job.mark_ended(task.id.task or 0, succeeded=task.verdict is State.COMPLETED)
         _end_task(cluster, job, task, task.verdict, max(task.started_at or 0, now - ending.age_s))
+        learning.task_ended(cluster, job, task)
     _after_change(cluster, job, now)
 
 

@@ -84,6 +84,14 @@ class Tenant:
             return -math.inf
         return (task.started_at or 0) + task.frozen_s + task.filled_s + (walltime_s or math.inf)
 
+    def expected_end(self, now: float) -> float:
+        """By its prediction. One that has outrun it is expected to run as long again."""
+        if (prediction := self.job.record.prediction) is None:
+            return self.ends_at
+        ran_s = max(0, self.task.running_for(now) - self.task.filled_s)
+        left_s = prediction.runtime_s - ran_s
+        return min(self.ends_at, now + (left_s if left_s > 0 else ran_s))
+
     def take(self, share: Share, now: float) -> None:
         """For a job on one node."""
         task = self.task

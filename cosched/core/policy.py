@@ -44,6 +44,10 @@ class Policy:
     # None follows recent GPU jobs.
     cores_per_gpu: int | None = None
     max_frozen_s: int = 3600
+    # After this long a job goes before fair share, unless its owner has flooded the queue.
+    overdue_after_s: int | None = 30 * 3600
+    # Whether the driver is to supply a predictor. The daemon's does, unless the site says no.
+    predict: bool = False
     slack: Rules = field(default_factory=Rules)
     # Without their owner's leave.
     lend_idle_gpus: bool = False

@@ -99,8 +99,9 @@ class Pool:
         if group.host is not None:
             nodes &= 1 << self._positions[group.host] if group.host in self.rooms else 0
         for limit in limits:
-            passed = limit.offering(cores, memory_mib)
-            nodes &= ~limit.nodes | (passed & limit.with_gpus if group.gpus else passed)
+            if inside := nodes & limit.nodes:
+                passed = limit.offering(cores, memory_mib)
+                nodes ^= inside & ~(passed & limit.with_gpus if group.gpus else passed)
         if together or not nodes or nodes.bit_count() >= group.count:
             return nodes
         if group.own_node or own.cores.pieces(nodes, size) < group.count:

@@ -40,6 +40,11 @@ class Head:
     planned_at: float = -math.inf
     # The start that its latest reservation gave it.
     promised_at: float = math.inf
+    # The earliest start that it was ever given, and the tasks that passed it on a prediction.
+    earliest_at: float = math.inf
+    chanced: tuple[JobId, ...] = ()
+    # A job with a deadline has arrived, and may outrank it.
+    challenged: bool = False
     # The nodes of a reservation that was costly to find, and until when no others are tried.
     nodes: tuple[str, ...] = ()
     nodes_until: float = -math.inf
@@ -66,7 +71,7 @@ class Queue:
         self.releasing = False
         # For how many passes in a row the jobs that go first have taken all the work.
         self.passes_taken = 0
-        self._policy = policy
+        self.policy = policy
         self._census = census
         self._wary: set[Kind] = set()
         self._interned: dict[ShapeKey, Shape] = {}
@@ -81,7 +86,7 @@ class Queue:
         if entry := self.entries.get(job.number):
             return entry.shape
         kind = job.kind if self._wary and job.kind in self._wary else None
-        return self._interned.get(key_of(job, kind)) or Shape(job, self._policy, kind)
+        return self._interned.get(key_of(job, kind)) or Shape(job, self.policy, kind)
 
     def set_wary(self, kinds: set[Kind]) -> None:
         """Jobs of these kinds get shapes of their own."""
@@ -108,6 +113,20 @@ class Queue:
         head = self.heads[shape.goes_first]
         if head and job.spec.priority > head.job.spec.priority:
             self.depose(head)
+        elif head and entry.order[1] < head.job.latest_start:
+            head.challenged = True
+            self.awake[shape.goes_first][shape] = None
+
+    def refile(self, job: Job) -> None:
+        """Its prediction has changed. It keeps its age, and its reservation if it has one."""
+        if entry := self.entries.get(job.number):
+            first = entry.shape.goes_first
+            head, self.heads[first] = self.heads[first], None
+            self._remove(entry)
+            self.offer(job)
+            self.entries[job.number].since, self.heads[first] = entry.since, head
+            if head and head.job is job:
+                head.shape = self.shape_of(job)
 
     def recount(self, job: Job) -> Entry | None:
         """Enough after a start, which gives no reason to try its shape again."""

@@ -8,6 +8,7 @@ not particular cores; `lending` gets a GPU job the cores beside its GPU when it 
 import math
 from bisect import bisect_left, insort
 from collections import Counter, deque
+from collections.abc import Callable
 from operator import itemgetter
 
 from cosched.core.fragmentation import model_matches
@@ -37,7 +38,7 @@ class Reserve:
         self._offers: dict[str, list[_Offer]] = {}
         # Those of all nodes, or None if they have to be made anew.
         self._sorted: list[_Offer] | None = None
-        self._policy = policy
+        self.policy = policy
         # For each GPU of the latest requests.
         self._cores: deque[int] = deque(maxlen=_REMEMBERED_JOBS)
         self._memory_mib: deque[int] = deque(maxlen=_REMEMBERED_JOBS)
@@ -79,18 +80,18 @@ class Reserve:
         return self._amounts[room.node]
 
     def _size_for(self, hardware: Hardware) -> tuple[int, int]:
-        if not hardware.gpus or self._policy.ready == "none":
+        if not hardware.gpus or self.policy.ready == "none":
             return 0, 0
         even_cores = max(1, len(hardware.cores) // len(hardware.gpus))
         unseen = max(1, min(_MOST_CORES_UNSEEN, even_cores // 2))
         cores, memory_mib = self._typical or (unseen, unseen * self._memory_per_core_mib)
-        cores = self._policy.cores_per_gpu or cores
+        cores = self.policy.cores_per_gpu or cores
         return min(cores, even_cores), min(memory_mib, hardware.memory_mib // len(hardware.gpus))
 
     def targets(self, queued: dict[str | None, float], now: float) -> dict[str, int]:
         """How many GPUs of each model to keep ready, given the GPUs that queued jobs ask for."""
-        if self._policy.ready != "demand":
-            return dict(self._models) if self._policy.ready == "all" else {}
+        if self.policy.ready != "demand":
+            return dict(self._models) if self.policy.ready == "all" else {}
         kept = math.exp(min(0, self._asked_at - now) / DEMAND_WINDOW_S)
         wanted = {model: max(_FLOOR, count * _FLOOR_SHARE) for model, count in self._models.items()}
         for named, gpus in (*queued.items(), *((m, n * kept) for m, n in self._asked.items())):
@@ -103,11 +104,28 @@ class Reserve:
     def choose(self, free: Pool, targets: dict[str, int]) -> dict[str, int]:
         """How many GPUs each node keeps ready: those that are nearest to it, and idle the least."""
         ready: Counter[str] = Counter()
-        offers = self._offers_on(free) if targets else []
+        for start, end in self._chosen(free, targets):
+            ready.update(map(itemgetter(-1), (self._sorted or [])[start:end]))
+        return ready
+
+    def lookup(self, free: Pool, targets: dict[str, int]) -> Callable[[str], int]:
+        """The same for one node at a time, which is cheaper where only a few are asked about."""
+        spans, ranked, by_node = self._chosen(free, targets), self._sorted or [], self._offers
+        last = {ranked[start][0]: ranked[end - 1] for start, end in spans if start < end}
+
+        def ready_on(node: str) -> int:
+            offers = by_node.get(node)
+            return sum([offer <= last.get(offer[0], ()) for offer in offers]) if offers else 0
+
+        return ready_on
+
+    def _chosen(self, free: Pool, targets: dict[str, int]) -> list[tuple[int, int]]:
+        """For each model, a slice of the sorted offers."""
+        offers, spans = self._offers_on(free) if targets else [], []
         for model, count in targets.items():
             start, end = bisect_left(offers, (model,)), bisect_left(offers, (model, math.inf))
-            ready.update(map(itemgetter(-1), offers[start : min(end, start + count)]))
-        return ready
+            spans.append((start, min(end, start + count)))
+        return spans
 
     def _offers_on(self, free: Pool) -> list[_Offer]:
         if self._sorted is None:

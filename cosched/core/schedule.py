@@ -6,18 +6,18 @@ reservation. GPU jobs work around the CPU queue's only when they would otherwise
 """
 
 import math
-from collections.abc import Collection
 from functools import partial
 
 from cosched.core import backfill, dependencies, filling, gpu_choice, lending, parting, starting
 from cosched.core.backfill import Reservation
 from cosched.core.cluster import Cluster
-from cosched.core.job import Job
+from cosched.core.job import Job, Task
 from cosched.core.limits import over_limit
 from cosched.core.preemption import preempt
 from cosched.core.queue import Head
 from cosched.core.shape import ANY_LENGTH, Lane, Shape, Window
 from cosched.core.turns import Turns
+from cosched.core.units import format_duration
 from cosched.core.views import Views
 
 # Work, not time, bounds a pass, so that a run can be repeated exactly. This much is for each
@@ -30,6 +30,7 @@ _PASSES_TAKEN_IN_A_ROW = 8
 PATIENCE_S = 3600
 _REPLAN_S = 300
 _SLACK = 1 / 8
+_CHANCES_KEPT = 100
 
 
 def schedule(cluster: Cluster, now: float) -> None:
@@ -59,6 +60,7 @@ def schedule(cluster: Cluster, now: float) -> None:
     cluster.stranding.settle(cluster.touched, now)
     cluster.touched.clear()
     dependencies.propagate(cluster, now, releases_left)
+    cluster.work_at_pass = cluster.work
     queue.releasing = more_begin or bool(cluster.reviews)
 
 
@@ -93,12 +95,13 @@ class _Pass:
             return False
         limit, starts = cluster.work + WORK_PER_STAGE, self._starts
         hopeful = dict.fromkeys(queue.shapes[first], ANY_LENGTH) if cluster.free.rooms else {}
-        for shape in hopeful.keys() & queue.hopeless:
+        for shape in hopeful.keys() & queue.hopeless if queue.hopeless else ():
             del hopeful[shape]
         in_order = Turns(cluster, first, hopeful, self._now)
         while head := self._start_in_order(first, in_order, limit):
-            options = untried or self._options(awake)
-            if not options and not self._review_is_due(head):
+            might_fit = self.views.might_fit
+            has_options = bool(untried) or any(might_fit(shape, reserve=True) for shape in awake)
+            if not has_options and not self._review_is_due(head):
                 break
             if self._plan(first) is None:
                 # Its nodes are out of service. It must not block the jobs whose nodes are not.
@@ -112,7 +115,9 @@ class _Pass:
                 queue.wake(first=first)
                 self._plans.pop(first)
             elif not self._force(head):
-                self._backfill(first, options)
+                if not has_options:
+                    break
+                self._backfill(first)
                 return bool(untried) and self._starts > starts
         if not head and cluster.work >= limit and in_order.first():
             queue.wake(first=first)
@@ -122,10 +127,6 @@ class _Pass:
         awake.clear()
         untried.clear()
         return False
-
-    def _options(self, shapes: Collection[Shape]) -> dict[Shape, Window]:
-        might_fit = self.views.might_fit
-        return {shape: ANY_LENGTH for shape in shapes if might_fit(shape, reserve=True)}
 
     def to_respect(self, job: Job, *, senior: bool) -> list[Reservation]:
         """For a job outside the queues' order. If `senior`, it goes before its own queue's head."""
@@ -139,6 +140,10 @@ class _Pass:
         head = queue.heads[first]
         if head and over_limit(cluster, Lane.of(head.job), head.shape):
             queue.depose(head)
+        elif head and head.challenged:
+            head.challenged, rival = False, turns.first()
+            if rival and rival.deadline is not None and rival.job is not head.job:
+                queue.depose(head)
         while True:
             if (head := queue.heads[first]) is None:
                 if cluster.work >= limit or (entry := turns.first()) is None:
@@ -168,21 +173,20 @@ class _Pass:
             self.forget_plans()
         return False
 
-    def _backfill(self, first: bool, options: dict[Shape, Window]) -> None:
+    def _backfill(self, first: bool) -> None:
         """A failed job rules out its shape's jobs that outlast the same reservations.
 
         What is left when the work runs out is tried next time, before whatever has woken since.
         So no stream of events can keep the jobs at the back from their turn.
         """
         cluster, untried = self._cluster, self._queue.untried[first]
-        if options is not untried:
-            awake = self._queue.awake[first]
-            for shape in awake:
-                shape.longest_s = math.inf if shape in options else 0
-            awake.clear()
-            untried.update(options)
-        self._sift(first, untried)
-        sifted, tried = self._starts, False
+        if fresh := not untried:
+            untried.update(dict.fromkeys(self._queue.awake[first], ANY_LENGTH))
+            self._queue.awake[first].clear()
+            self._sift(first, untried)
+        if not untried:
+            return
+        sifted, tried = self._starts if fresh else -1, False
         turns, limit = Turns(cluster, first, untried, self._now), cluster.work + WORK_PER_STAGE
         while entry := turns.first():
             if tried and cluster.work >= limit:
@@ -202,11 +206,19 @@ class _Pass:
         limits = [plan.sieve(self._cluster) for plan in plans]
         window, might_fit = backfill.widest_window(plans, self._now), self.views.might_fit
         self._cluster.work += 4 * len(untried)
-        for shape in list(untried):
-            if not might_fit(shape, limits, reserve=True):
-                short = shape.shortest_s <= window.walltime_s
-                no_room = short and not might_fit(shape, reserve=True)
-                _narrow(untried, shape, Window(0, 0) if no_room else window)
+        for shape, known in list(untried.items()):
+            if shape.shortest_s > window.walltime_s:
+                left = known if might_fit(shape, limits, reserve=True) else None
+                shape.longest_s = left.walltime_s if left else window.walltime_s
+            elif might_fit(shape, reserve=True):
+                left = known if might_fit(shape, limits, reserve=True) else known.within(window)
+                shape.longest_s = left.walltime_s
+            else:
+                left, shape.longest_s = None, 0
+            if left:
+                untried[shape] = left
+            else:
+                del untried[shape]
 
     def _try(self, job: Job, shape: Shape, head: Head | None, *, reserve: bool = True) -> bool:
         """`head` if the job is starting in its turn, and not as backfill."""
@@ -234,8 +246,10 @@ class _Pass:
             return False
         parts = gpu_choice.best_room(cluster, job, shape, self._now, find) or parts
         own = self._queue.heads[first]
-        starting.start(cluster, job, parts, outlasted, self._now)
+        task = starting.start(cluster, job, parts, outlasted, self._now)
         self._starts += 1
+        if job.record.prediction:
+            self._note_chance(job, task, respected)
         if first and (overtaken := self._queue.heads[False]) and not overtaken.binds:
             # It may have put off the CPU head, which leaves more time to backfill in.
             overtaken.promised_at = math.inf
@@ -247,6 +261,18 @@ class _Pass:
             self._plans.pop(first, None)
             self._queue.depose(own)
         return True
+
+    def _note_chance(self, job: Job, task: Task, respected: list[Reservation]) -> None:
+        """If only its prediction let it start, both it and the job that it may delay say so."""
+        for first, plan in self._plans.items():
+            head = self._queue.heads[first]
+            if head and plan and plan in respected and plan.chances(job, task, self._now):
+                head.chanced = (*head.chanced[-_CHANCES_KEPT:], task.id)
+                sentence = (
+                    f"It started ahead of job {head.job.number}, since it was predicted to end "
+                    f"within {format_duration(job.runtime_s or 0)}."
+                )
+                self._cluster.note(task, sentence, self._now)
 
     def _to_respect(self, first: bool, head: Head | None) -> list[Reservation]:
         """Of two heads that are in each other's way, the one that has waited longer goes first."""
@@ -290,6 +316,7 @@ class _Pass:
                 cluster, views = self._cluster, self.views
                 found = backfill.reserve(cluster, views, head.shape, self._now, head)
                 self._plans[first], head.promised_at = found, found.at if found else math.inf
+                head.earliest_at = min(head.earliest_at, head.promised_at)
         return self._plans[first]
 
 

@@ -38,7 +38,7 @@ def wait_on(cluster: Cluster, job: Job, parent: Job) -> None:
     job.spec = job.record.spec = replace(spec, dependencies=dependencies)
     job.unmet.setdefault(link.on.job, []).append(link)
     job.set_gate(link.on.job, None)
-    cluster.dependents.setdefault(link.on.job, set()).add(job.number)
+    cluster.dependents[link.on.job].add(job.number, follows=False)
     cluster.save_job(job)
 
 

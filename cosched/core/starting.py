@@ -183,5 +183,7 @@ def _steps(
             cores = chunks * group.cores
             missing = cores - node.room.cores + node.room.overdue_cores
             if found := lending.cheapest(cluster, able, missing):
-                delay_s = min(_MOST_DELAY_S, lending.thaw_delay_s(node, missing, now))
+                delay_s = min(
+                    _MOST_DELAY_S, lending.thaw_delay_s(node, missing, now, predicted=True)
+                )
                 yield found[0] * (_LEAST_DELAY_S + delay_s), seen.node, cores

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 from msgspec.structs import replace
 
-from cosched.core import dependencies, gpu_choice
+from cosched.core import deadlines, dependencies, gpu_choice, learning
 from cosched.core.cluster import MAX_REMEMBERED_SHAPES, Cluster
 from cosched.core.errors import BadInputError, CoschedError
 from cosched.core.fleet import is_plain
@@ -27,16 +27,20 @@ def submit(
         raise CoschedError("the cluster has no nodes yet; start an agent first")
     spec = vet(cluster, spec, caller)
     dependencies.check(spec, parents)
+    deadlines.check(spec, now)
     record = JobRecord(cluster.next_number, caller.user, spec, now, "owner" if spec.hold else None)
     cluster.next_number += spec.numbers_taken
     job = cluster.jobs[record.number] = Job(record)
     cluster.namesakes.add(job)
     cluster.save_job(job)
     observe(cluster, job)
+    learning.predict(cluster, job)
     cluster.defer(job, now)
     if spec.dependencies:
         dependencies.attach(cluster, job, parents, now)
     cluster.queue.offer(job)
+    if warning := deadlines.warning(cluster, job, now):
+        job.respecify(replace(job.spec, warnings=(*spec.warnings, warning)[-MAX_WARNINGS:]))
     return job
 
 

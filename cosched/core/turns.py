@@ -1,7 +1,7 @@
 """Whose turn it is: a queue's jobs in order, found without looking at most of them.
 
-Each user's first job bounds the rank of all their others. So users are taken in order, and a
-user's jobs are looked into only when none of those before could have the turn.
+No job goes before its owner's first would. So users are taken in order, and a user's jobs are
+looked into only when none of those before could have the turn.
 """
 
 from bisect import bisect_left
@@ -15,12 +15,29 @@ from cosched.core.shape import ANY_LENGTH, BY_ORDER, Entry, Line, Order, Shape, 
 # Lower goes first: priority, the account's and the user's past use, and the rest of its `Order`.
 Rank = tuple[int, float, float, float, int]
 
+# For a job that is urgent or quick, its owner's use counts for as little as this.
+_LEAST_WEIGHT = 1 / 4
+# With this much time to spare, a deadline gives half of that discount.
+_HALF_URGENT_S = 3600
+_QUICK_S = 3600
+# A user with more tasks than this in the queue waits behind their own, and is not overdue.
+_FEW_TASKS = 32
+
 
 def rank_of(cluster: Cluster, entry: Entry, now: float) -> Rank:
-    user, account, _ = entry.line.lane
-    account_use, user_use = cluster.fair_share.standing(user, account, now)
+    line, overdue_s = entry.line, cluster.policy.overdue_after_s
     priority, latest_start, number = entry.order
-    return priority, account_use, user_use, latest_start, number
+    if overdue_s and now - entry.since > overdue_s and line.tasks <= _FEW_TASKS:
+        return priority, -1, entry.since, latest_start, number
+    account_use, user_use = cluster.fair_share.standing(line.lane.user, line.lane.account, now)
+    if (prediction := entry.job.record.prediction) and prediction.runtime_s <= _QUICK_S:
+        weight = _LEAST_WEIGHT if line.tasks <= _FEW_TASKS else 1
+    else:
+        weight = 1
+    if entry.deadline is not None:
+        urgency = 1 / (1 + max(0, latest_start - now) / _HALF_URGENT_S)
+        weight = min(weight, 1 - (1 - _LEAST_WEIGHT) * urgency)
+    return priority, weight * account_use, weight * user_use, latest_start, number
 
 
 def first_of_shape(
@@ -36,13 +53,13 @@ def first_of_shape(
 
 
 def jobs_ahead(cluster: Cluster, entry: Entry, now: float) -> int:
-    """By rank alone."""
-
-    def ranked(other: Entry) -> Rank:
-        return rank_of(cluster, other, now)
-
-    own, lines = ranked(entry), cluster.queue.lines[entry.shape.goes_first].values()
-    return sum(bisect_left(line.entries, own, key=ranked) for line in lines)
+    """As if each user's standing stayed as it is for their first job."""
+    own, ahead = rank_of(cluster, entry.line.entries[0], now)[1:3], 0
+    for line in cluster.queue.lines[entry.shape.goes_first].values():
+        use = rank_of(cluster, line.entries[0], now)[1:3]
+        bound = entry.order if use == own else (entry.order[0] + (use < own),)
+        ahead += bisect_left(line.entries, bound, key=BY_ORDER)
+    return ahead
 
 
 class Turns:

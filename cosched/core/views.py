@@ -20,6 +20,10 @@ def shunning(view: View, nodes: Collection[str]) -> View:
     return lambda room: room.offering(0, 0) if room.node in nodes else view(room)
 
 
+def _none_ready(node: str) -> int:
+    return 0
+
+
 class Views:
     """Good until the next job starts."""
 
@@ -30,6 +34,10 @@ class Views:
     def ready(self) -> dict[str, int]:
         cluster = self._cluster
         return cluster.reserve.choose(cluster.free, cluster.ready_targets)
+
+    @cached_property
+    def _ready_on(self) -> Callable[[str], int]:
+        return self._cluster.reserve.lookup(self._cluster.free, self._cluster.ready_targets)
 
     @cached_property
     def _lending(self) -> bool:
@@ -55,13 +63,13 @@ class Views:
     def might_fit(self, shape: Shape, limits: Sequence[Sieve] = (), *, reserve: bool) -> bool:
         """Quick, and never wrongly false. It is quicker without allowing for the reserve."""
         free, groups = self._cluster.free, shape.request.groups
-        if shape.gpu_milli:
-            return shape.gpu_milli <= free.gpu_milli and all(
-                free.able(group, limits, alone=shape.alone) for group in groups if group.gpus
-            )
-        if shape.cores > free.cores:
+        if shape.gpu_milli > free.gpu_milli or (shape.cores > free.cores and not shape.gpu_milli):
             return False
         for group in groups:
+            if shape.gpu_milli:
+                if group.gpus and not free.able(group, limits, alone=shape.alone):
+                    return False
+                continue
             if not (nodes := free.able(group, limits, alone=shape.alone)):
                 return False
             if reserve and free.any_has_gpus(nodes) and self._honours_reserve(shape):
@@ -94,7 +102,7 @@ class Views:
         `overtake` lets a GPU job have free cores that frozen jobs wait for, if none is overdue.
         """
         honours = reserve and self._honours_reserve(shape)
-        ready = self.ready if honours else {}
+        ready_on = self._ready_on if honours and self._cluster.ready_targets else _none_ready
         # Also those that a room in a reservation's future has free.
         every_gpu = honours and self._cluster.policy.ready == "all"
         own_gpus = math.ceil(shape.gpu_milli / WHOLE_GPU)
@@ -105,7 +113,7 @@ class Views:
                 return room.offering(0, 0)
             cores = room.cores - (room.overdue_cores if overtakes else room.owed_cores)
             memory_mib = room.memory_mib
-            others = (room.free_gpus if every_gpu else ready.get(room.node, 0)) - own_gpus
+            others = (room.free_gpus if every_gpu else ready_on(room.node)) - own_gpus
             if others > 0:
                 kept_cores, kept_mib = self.idle_reserve(room, others)
                 # The reserve of the GPUs that it takes is its own, even if the others' is short.

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from cosched.core.attempt import Measured, Share
 from cosched.core.job import Caller, State
+from cosched.core.prediction import Prediction
 from cosched.core.request import Request
 from cosched.core.spec import Dependency
 from cosched.usage import JobUsage
@@ -67,9 +68,12 @@ class JobView(Struct, frozen=True, kw_only=True, gc=False):
     # Unix times.
     submitted_at: float
     begin_at: float | None = None
+    deadline: float | None = None
     started_at: float | None = None
     ended_at: float | None = None
     elapsed_s: float | None = None
+    # For one task, from its owner's similar jobs.
+    prediction: Prediction | None = None
     # The part of `elapsed_s` that it was frozen for.
     frozen_s: float = 0
     # The part that it ran as a filler, once it no longer does.

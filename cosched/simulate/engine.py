@@ -1,5 +1,6 @@
 """The core's second driver: a clock that jumps, and agents that obey at once."""
 
+import gc
 import heapq
 import math
 from collections.abc import Callable, Sequence
@@ -18,11 +19,12 @@ from cosched.core.request import WHOLE_GPU, Request, whole_gpus
 from cosched.core.schedule import schedule
 from cosched.core.spec import JobSpec
 from cosched.core.submit import submit
+from cosched.predict.runtime import RuntimePredictor
 from cosched.simulate.trace import Outcome, Stretch, Trace, TraceJob
 
-_SHARED = Policy(ready="none", lend=False)
+_SHARED = Policy(ready="none", lend=False, overdue_after_s=None)
 _POLICIES = {
-    "cosched": Policy(),
+    "cosched": Policy(predict=True),
     "shared": _SHARED,
     "static": replace(_SHARED, ready="all"),
     "exclusive": replace(_SHARED, gpus_first=False, one_job_a_node=True),
@@ -31,12 +33,19 @@ _POLICIES = {
 POLICIES = tuple(_POLICIES)
 # The daemon also schedules when nothing has happened, which matters only to frozen jobs.
 _TICK_S = 60
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 Progress = Callable[[int], None]
 
 
 def run(trace: Trace, policy: str, progress: Progress = lambda _: None) -> Outcome:
-    return Simulation(trace, policy_for(trace, policy)).run(progress)
+    # A run makes next to no cycles, so going through its stretches for them is wasted.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        return Simulation(trace, policy_for(trace, policy)).run(progress)
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def policy_for(trace: Trace, policy: str) -> Policy:
@@ -70,6 +79,7 @@ def pack(
 
 def _cluster(nodes: dict[str, Hardware], policy: Policy) -> Cluster:
     cluster = Cluster(policy)
+    cluster.predictor = RuntimePredictor() if policy.predict else None
     for name, hardware in nodes.items():
         reconcile.node_connected(cluster, name, hardware, name, "boot", Inventory(), 0)
     return cluster

@@ -318,6 +318,8 @@ class JobViews:
             comment=spec.comment,
             dependencies=spec.dependencies,
             begin_at=spec.begin_at,
+            deadline=spec.deadline,
+            prediction=record.prediction,
             priority=spec.priority,
             queue=spec.queue,
             account=spec.account,

@@ -65,6 +65,7 @@ def submit(model, rng):
         preemptible=rng.random() < 0.25,
         queue=rng.choice([None, None, "small"]),
         array=array(1, 3) if rng.random() < 0.15 else None,
+        deadline=model.now + 900 if model.cluster.policy.predict and rng.random() < 0.2 else None,
     )
 
 
@@ -128,7 +129,7 @@ def come_to_rest(model):
 @pytest.mark.parametrize("seed", [*range(100), 553, 752])
 def test_the_core_holds_under_arbitrary_events(model, seed):
     rng = random.Random(seed)
-    model.use(queues={"small": QueueRules(max_cores=12, max_gpus=2)})
+    model.use(queues={"small": QueueRules(max_cores=12, max_gpus=2)}, predict=seed % 2 == 1)
     for name in "abc"[: rng.randint(1, 3)]:
         model.connect(name, some_hardware(rng))
     events = [submit, finish, control, change_a_node, explain, wait, measure]

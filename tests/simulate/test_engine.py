@@ -3,11 +3,13 @@
 import math
 import random
 from collections import defaultdict
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
 from cosched.core.policy import Policy
+from cosched.core.prediction import MOST_OVERRUN_S, MOST_SLIP_S
 from cosched.simulate import engine
 from cosched.simulate.trace import Trace, TraceJob
 from support import reference
@@ -102,9 +104,11 @@ def test_every_job_runs_whole_for_its_runtime_and_no_node_is_overfull(seed, poli
     assert engine.run(trace, policy) == outcome
 
 
-@pytest.mark.parametrize("policy", ["cosched", "easy"])
+@pytest.mark.parametrize(
+    ("policy", "predict"), [("cosched", False), ("easy", False), ("cosched", True)]
+)
 @pytest.mark.parametrize("seed", range(15))
-def test_backfill_never_delays_a_reservation(seed, policy):
+def test_backfill_delays_a_reservation_only_by_a_wrong_prediction(seed, policy, predict):
     """Without GPU jobs under `cosched`, since those are not backfill and may go first."""
     promises = {}
 
@@ -117,9 +121,11 @@ def test_backfill_never_delays_a_reservation(seed, policy):
                     promises[name] = head.promised_at
 
     trace = mixed_trace(seed, gpus=policy == "easy")
-    found = starts(Watched(trace, engine.policy_for(trace, policy)).run(lambda _: None))
+    rules = replace(engine.policy_for(trace, policy), predict=predict)
+    found = starts(Watched(trace, rules).run(lambda _: None))
+    slip_s = MOST_SLIP_S + MOST_OVERRUN_S if predict else 0
     assert len(promises) > 20
-    assert not {job: (at, found[job]) for job, at in promises.items() if found[job] > at}
+    assert not {job: (at, found[job]) for job, at in promises.items() if found[job] > at + slip_s}
 
 
 def test_packing_skips_what_does_not_fit():

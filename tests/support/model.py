@@ -16,6 +16,7 @@ from cosched.core.schedule import WORK_PER_STAGE, schedule
 from cosched.core.slack import Harm, IdleGpu, Slack
 from cosched.core.spec import ArraySpec, Dependency, JobId, JobSpec
 from cosched.core.submit import submit
+from cosched.predict.runtime import RuntimePredictor
 from cosched_daemon.store import NewJob, Store
 
 ADA = Caller(User(1000, "ada"))
@@ -84,6 +85,10 @@ class Model:
         store = self.store
         stored = store.next_job_number(), store.nodes(), store.open_jobs(), store.usage()
         self.cluster = restore(self.policy, *stored, self.now)
+        if self.policy.predict:
+            self.cluster.predictor = RuntimePredictor()
+            for record, task in store.recently_ended(100):
+                self.cluster.predictor.learn(record, task)
 
     def use(self, **policy):
         """Restart with other settings."""

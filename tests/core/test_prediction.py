@@ -1,0 +1,162 @@
+"""What predictions and deadlines change, and what they never do."""
+
+import pytest
+
+from cosched.core.errors import BadInputError
+from cosched.core.explain import Explainer
+from cosched.core.job import State
+from cosched.core.prediction import MOST_OVERRUN_S
+from cosched.core.spec import JobId
+from support.model import ADA, ADMIN, BOB, array, hardware, request
+
+HOUR = 3600
+
+
+@pytest.fixture
+def model(model):
+    model.use(predict=True)
+    model.connect("n", hardware(cores=4))
+    return model
+
+
+def ran(model, seconds, times=2, caller=ADA, **fields):
+    for _ in range(times):
+        job = model.submit(caller=caller, **{"walltime_s": HOUR} | fields)
+        model.wait(seconds - 1)
+        model.finish(job)
+
+
+def predicted_s(model, **fields):
+    prediction = model.job(model.submit(**{"walltime_s": HOUR} | fields)).record.prediction
+    return prediction and prediction.runtime_s
+
+
+def why(model, number):
+    explainer, job = Explainer(model.cluster, model.now), model.job(number)
+    return " ".join([*explainer.waiting(job, JobId(number)), *explainer.about_start(job)])
+
+
+def behind_a_wide_job(model):
+    """One core is free, for the ten minutes until the wide job's reservation."""
+    blocker = model.submit(request(cores=3), BOB, "blocker", walltime_s=600)
+    return blocker, model.submit(request(cores=4), BOB, "wide", walltime_s=600)
+
+
+def test_a_prediction_comes_only_from_the_users_own_similar_jobs(model):
+    ran(model, 100, name="fit-1", times=1)
+    assert predicted_s(model, name="fit-2", hold=True) is None
+    ran(model, 400, name="fit-2", times=1)
+    assert predicted_s(model, name="fit-30") == 200
+    assert predicted_s(model, name="plot") is None
+    assert predicted_s(model, name="fit-1", caller=BOB) is None
+
+
+def test_a_prediction_is_never_longer_than_the_walltime(model):
+    ran(model, 1000, times=3)
+    assert predicted_s(model, walltime_s=60) == 60
+
+
+def test_a_cancelled_job_teaches_nothing(model):
+    for _ in range(3):
+        job = model.submit(walltime_s=HOUR)
+        model.control("cancel", job)
+        model.finish(job, cause="stopped", exit_code=143)
+    assert predicted_s(model) is None
+
+
+def test_predictions_survive_a_restart(model):
+    ran(model, 100)
+    queued = model.submit(walltime_s=HOUR, hold=True)
+    model.use(predict=True)
+    assert model.job(queued).record.prediction.runtime_s == predicted_s(model) == 100
+
+
+def test_an_arrays_first_tasks_predict_the_rest(model):
+    job = model.submit(request(cores=4), walltime_s=HOUR, array=array(1, 5))
+    for task in (1, 2):
+        model.wait(99)
+        model.finish(job, task)
+    assert model.job(job).runtime_s == pytest.approx(100, abs=1)
+
+
+def test_a_job_backfills_on_its_prediction_and_may_overrun_it(model):
+    ran(model, 100)
+    blocker, wide = behind_a_wide_job(model)
+    unknown, known = (model.submit(name=name, walltime_s=HOUR) for name in ("other", "job"))
+    assert (model.state(unknown), model.state(known)) == (State.PENDING, State.RUNNING)
+    assert f"ahead of job {wide}" in model.task(known).events[0][1]
+    model.wait(590)
+    model.finish(blocker)
+    assert (model.state(known), model.task(known).verdict) == (State.RUNNING, None)
+    assert f"Started ahead of it on a predicted runtime: {known}" in why(model, wide)
+
+
+@pytest.mark.parametrize("walltime_s", [None, MOST_OVERRUN_S + 700])
+def test_no_job_backfills_that_could_hold_up_the_reservation_for_long(model, walltime_s):
+    ran(model, 100, walltime_s=walltime_s)
+    behind_a_wide_job(model)
+    assert model.state(model.submit(walltime_s=walltime_s)) is State.PENDING
+
+
+def test_why_tells_a_predicted_start_from_one_by_walltimes(model):
+    ran(model, 302)
+    model.submit(walltime_s=HOUR)
+    text = why(model, model.submit(request(cores=4), BOB))
+    assert "Estimated start: in 59m59s, by walltimes. Predicted start: in 5m01s" in text
+
+
+@pytest.mark.parametrize(("tasks", "goes_first"), [(1, True), (100, False)])
+def test_an_overdue_job_goes_before_fair_share_unless_its_owner_floods(model, tasks, goes_first):
+    blocker = model.submit(request(cores=4))
+    head = model.submit(request(cores=4), BOB)
+    old = model.submit(request(cores=4), array=array(1, tasks))
+    model.wait(31 * HOUR)
+    model.submit(request(cores=4), BOB)
+    model.finish(blocker)
+    model.finish(head)
+    assert bool(model.running(old)) is goes_first
+
+
+def test_a_users_jobs_start_in_the_order_of_their_deadlines(model):
+    running = model.submit(request(cores=4))
+    deadlines = None, model.now + 9000, model.now + 5000
+    jobs = [model.submit(request(cores=4), deadline=at) for at in deadlines]
+    for following in reversed(jobs):
+        model.finish(running)
+        assert model.state(following) is State.RUNNING
+        running = following
+
+
+@pytest.mark.parametrize(("used_s", "goes_first"), [(2000, True), (9000, False)])
+def test_a_deadline_outweighs_only_so_much_past_use(model, used_s, goes_first):
+    ran(model, used_s, times=1, walltime_s=None)
+    ran(model, 1000, times=1, caller=BOB, walltime_s=None)
+    blocker = model.submit(request(cores=4), ADMIN)
+    plain = model.submit(request(cores=4), BOB)
+    urgent = model.submit(request(cores=4), walltime_s=60, deadline=model.now + 120)
+    model.finish(blocker)
+    assert model.state(urgent if goes_first else plain) is State.RUNNING
+
+
+def test_submit_says_why_a_deadline_cannot_be_met(model):
+    def warned(asks=None, **fields):
+        job = model.submit(asks, hold=True, deadline=model.now + 600, **fields)
+        return " ".join(model.job(job).spec.warnings)
+
+    assert not warned(walltime_s=500)
+    assert "cannot be met" in warned(walltime_s=700)
+    assert "at most 4 of its 9 tasks" in warned(walltime_s=250, array=array(1, 9))
+    model.submit(request(cores=3), walltime_s=400)
+    assert not warned(walltime_s=300)
+    assert "for running jobs to end" in warned(request(cores=2), walltime_s=300)
+    with pytest.raises(BadInputError, match="cannot be met: it passed 10s ago"):
+        model.submit(deadline=model.now - 10)
+
+
+def test_a_job_that_misses_its_deadline_still_runs(model):
+    blocker = model.submit(request(cores=4))
+    late = model.submit(deadline=model.now + 10)
+    model.wait(70)
+    assert "Its deadline was 1m02s ago" in why(model, late)
+    model.finish(blocker)
+    assert model.state(late) is State.RUNNING
