@@ -201,10 +201,13 @@ class Job(TaskSets):
         self,
         record: JobRecord,
         live: Iterable[Task] = (),
-        succeeded: Sequence[int] = (),
+        succeeded: Sequence[int] | None = (),
         failed: Sequence[int] = (),
     ) -> None:
-        """`succeeded` and `failed` are the indices of the ended tasks that have records."""
+        """`succeeded` and `failed` are the indices of the ended tasks that have records.
+
+        For a job that has ended, None stands for all that did not fail.
+        """
         self.record = record
         self.number = record.number
         self.respecify(record.spec)
@@ -217,13 +220,10 @@ class Job(TaskSets):
             running += [task.id.task or 0] * (task.state is State.RUNNING)
             held += [task.id.task or 0] * bool(task.held_by)
         self.running = len(running)
-        super().__init__(
-            self.spec.array.indices() if self.spec.array else 1,
-            bitset(running),
-            bitset(succeeded),
-            bitset(failed) | int.from_bytes(record.dropped, "little"),
-            bitset(held),
-        )
+        indices = self.spec.array.indices() if self.spec.array else 1
+        bad = bitset(failed) | int.from_bytes(record.dropped, "little")
+        good = indices & ~bad if succeeded is None else bitset(succeeded)
+        super().__init__(indices, bitset(running), good, bad, bitset(held))
         # Dependencies not yet met, by the job that they are on.
         self.unmet: dict[int, list[Dependency]] = {}
         # What the `Census` has of it.
