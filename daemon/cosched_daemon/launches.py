@@ -5,6 +5,7 @@ many nodes, could be gigabytes. Those past a turn's allowance go at their nodes'
 """
 
 from msgspec import Raw
+from msgspec.msgpack import encode
 
 from cosched.core.attempt import AttemptId
 from cosched.core.cluster import Cluster
@@ -23,7 +24,7 @@ class Launches:
         self._store = store
         self._grace_s = grace_s
         self._bytes_left = BYTES_A_TURN
-        self._payloads: dict[int, Raw] = {}
+        self._payloads: dict[int, tuple[Raw, int]] = {}
         self._places: dict[AttemptId, _Places] = {}
 
     def message(self, order: Launch, session: str) -> link.LaunchOrder | None:
@@ -33,9 +34,11 @@ class Launches:
         if self._bytes_left <= 0 or tenant is None or tenant.task.verdict is not None:
             return None
         if number not in self._payloads:
-            self._payloads[number] = Raw(self._store.payload(number) or b"\xc0")
-        self._bytes_left -= len(self._payloads[number]) + _BYTES_A_SHARE * len(order.shares)
-        if len(order.shares) == 1 or attempt not in self._places:
+            payload = Raw(self._store.payload(number) or b"\xc0")
+            self._payloads[number] = payload, len(payload) + len(encode(order.job.spec))
+        payload, size = self._payloads[number]
+        self._bytes_left -= size + _BYTES_A_SHARE * len(order.shares)
+        if attempt not in self._places:
             self._places[attempt] = self._places_of(order)
         addresses, gpu_indices = self._places[attempt]
         return link.LaunchOrder(
@@ -43,7 +46,7 @@ class Launches:
             attempt=attempt,
             owner=order.job.owner,
             spec=order.job.spec,
-            payload=self._payloads[number],
+            payload=payload,
             shares=order.shares,
             addresses=addresses,
             grace_s=self._grace_s,

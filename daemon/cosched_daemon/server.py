@@ -16,6 +16,7 @@ import msgspec
 
 from cosched.config.reloading import reread
 from cosched.config.settings import DaemonSettings
+from cosched.core.adopt import adopt
 from cosched.core.effects import Effects
 from cosched.core.errors import CoschedError, DeniedError
 from cosched.core.job import Caller, User
@@ -287,7 +288,8 @@ class Server:
             if self._config is None:
                 raise CoschedError("this daemon has no configuration file")
             settings, outcome = reread(self._config, self.settings)
-            if policy_of(settings) != self._cluster.policy:
+            policy = policy_of(settings)
+            if policy != self._cluster.policy and not adopt(self._cluster, policy, time.time()):
                 self._rebuild(settings)
         except CoschedError as error:
             log.error("not reloaded, so the settings are as before: %s", error)

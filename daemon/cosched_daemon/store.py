@@ -204,14 +204,18 @@ class Store:
                 try:
                     if record is None:
                         raise self._damaged(f"job {number}")
-                    rows = self._task_rows(number) if _is_large(record) else tasks.get(number, ())
-                    jobs[number] = self._assemble(sharing.job(record), rows)
+                    if _is_large(record):
+                        jobs[number] = self._large_job(record)
+                    else:
+                        jobs[number] = self._assemble(sharing.job(record), tasks.get(number, ()))
                 except DamagedRecordError as error:
                     log.error("%s; it is set aside", error)
         return jobs
 
     def job(self, number: int) -> Job | None:
         record = self.record(number)
+        if record and _is_large(record):
+            return self._large_job(record)
         return self._assemble(record, self._task_rows(number)) if record else None
 
     def record(self, number: int) -> JobRecord | None:
@@ -330,6 +334,15 @@ class Store:
     def _check_epoch(self, stored: list[Row]) -> None:
         if stored != [(self.epoch,)]:
             raise Deposed(f"another daemon has taken over {self._db.name}")
+
+    def _large_job(self, record: JobRecord) -> Job:
+        """Once it has ended, only its failures are read, if its tally shows any with records."""
+        if record.ended_at is None:
+            return self._assemble(record, self._task_rows(record.number))
+        known = record.tally.get(State.COMPLETED, 0) + int.from_bytes(record.dropped).bit_count()
+        query = "SELECT position FROM tasks WHERE job = ? AND state != 'completed'"
+        rows = self._db.execute(query, record.number) if known < sum(record.tally.values()) else []
+        return Job(record, (), None, [position for (position,) in rows])
 
     def _task_rows(self, number: int) -> Iterator[Row]:
         query, first = f"{_TASKS} WHERE job = ? AND position >= ? ORDER BY position LIMIT ?", 0

@@ -90,7 +90,8 @@ def test_a_part_hears_everything_although_another_fails_at_each_step(with_parts,
         bench.call(NextJob(allowed=False), list)
     bench.hear("n1", link.Report(Inventory()))
     bench.server.tick()
-    reload_with(bench, 'grace = "5s"\ncores_per_gpu = 3')
+    bench.server._rebuild(bench.server.settings)
+    reload_with(bench, 'grace = "5s"')
     assert bench.server._parts._built[Listener].heard == ["n1", "n1", bench.cluster, (10, 5)]
     assert "Faulty.committed failed" in caplog.text
 

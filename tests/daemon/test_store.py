@@ -219,6 +219,7 @@ def test_a_large_arrays_tasks_are_read_in_pages(model, monkeypatch):
     model.connect("n")
     for index in (7, 8, 9):
         model.finish(sweep, index)
+    assert (model.store.job(sweep).succeeded, model.store.job(sweep).failed) == (0x3EF, 0x10)
     recent = [str(task.id) for _, task in model.store.recently_ended(3, tasks_a_job=2)]
     assert recent == ["1", "2_0", "2_1"]
 
