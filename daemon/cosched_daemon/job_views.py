@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 from cosched.core.cluster import Cluster
 from cosched.core.control import may_touch
@@ -17,46 +17,17 @@ from cosched.net.array_view import ArrayView
 from cosched.net.briefs import JobBrief, fewest_nodes
 from cosched.net.views import Explanation, JobView
 from cosched.usage import JobUsage
+from cosched_daemon.likes import Alike, Amounts
 from cosched_daemon.lookup import Lookup
 from cosched_daemon.sessions import Sessions
 from cosched_daemon.store import Store
 
 # An array shows whatever is still going on, else the first kind of failure.
 _TELLING = (State.RUNNING, State.FROZEN, *(s for s in State if s is not State.COMPLETED))
-_LIKES_KEPT_TICKS = 10
-
-
-class _Amounts(NamedTuple):
-    ranks: int
-    cores: int
-    gpus: float
-    memory_mib: int | None
-    fewest_nodes: int
 
 
 def _as_bytes(bitset: int) -> bytes:
     return bitset.to_bytes((bitset.bit_length() + 7) // 8, "little")
-
-
-Alike = dict[object, tuple[State, str, _Amounts]]
-
-
-class Likes:
-    """Why each kind of job waits. A list's later pages go by what its earlier ones found."""
-
-    def __init__(self) -> None:
-        self._found: Alike = {}
-        self._ticks_left = 0
-
-    def for_page(self, after: int) -> Alike:
-        if not (after and self._ticks_left):
-            self._found, self._ticks_left = {}, _LIKES_KEPT_TICKS
-        return self._found
-
-    def tick(self) -> None:
-        self._ticks_left = max(0, self._ticks_left - 1)
-        if not self._ticks_left:
-            self._found = {}
 
 
 class JobViews:
@@ -70,7 +41,7 @@ class JobViews:
         self._caller = caller
         self._now = now
         self._explainer = Explainer(cluster, now)
-        self._amounts: dict[Request, _Amounts] = {}
+        self._amounts: dict[Request, Amounts] = {}
         self._heads = {head.job.number for head in cluster.queue.heads if head}
         self.alike: Alike = {}
         self._waiting_bytes: dict[int, bytes] = {}
@@ -201,7 +172,7 @@ class JobViews:
             tasks=tasks,
         )
 
-    def _as_its_like(self, job: Job) -> tuple[State, str, _Amounts] | None:
+    def _as_its_like(self, job: Job) -> tuple[State, str, Amounts] | None:
         """Most of a long queue is plain jobs that wait just as many others do."""
         spec, record = job.spec, job.record
         if spec.array or job.live or job.unmet or job.early or job.number in self._heads:
@@ -331,10 +302,10 @@ class JobViews:
             **fields,
         )
 
-    def _amounts_of(self, request: Request) -> _Amounts:
+    def _amounts_of(self, request: Request) -> Amounts:
         if not (amounts := self._amounts.get(request)):
             totals = request.ranks, request.cores, request.gpus, request.memory_mib
-            amounts = self._amounts[request] = _Amounts(*totals, fewest_nodes(request))
+            amounts = self._amounts[request] = Amounts(*totals, fewest_nodes(request))
         return amounts
 
     def _elapsed_s(self, started_at: float | None, ended_at: float | None) -> float | None:

@@ -14,7 +14,8 @@ from cosched.core.effects import Effects
 from cosched.core.job import Caller
 from cosched.net import calls, link
 from cosched.net.tickets import Asker
-from cosched_daemon.job_views import JobViews, Likes
+from cosched_daemon.job_views import JobViews
+from cosched_daemon.likes import Likes
 from cosched_daemon.router import Router
 from cosched_daemon.sessions import Sessions
 from cosched_daemon.store import Store

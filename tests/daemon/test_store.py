@@ -203,7 +203,7 @@ def test_endings_are_read_by_period_in_pages(model):
 
 
 def test_a_large_arrays_tasks_are_read_in_pages(model, monkeypatch):
-    monkeypatch.setattr("cosched_daemon.store._TASKS_AT_ONCE", 3)
+    monkeypatch.setattr("cosched_daemon.reader._TASKS_AT_ONCE", 3)
     plain, sweep = model.submit(), model.submit(array=array(0, 9, throttle=2))
     model.finish(plain)
     for index in range(7):
