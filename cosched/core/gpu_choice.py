@@ -1,7 +1,7 @@
 """Carries out a job's objective: which GPU model it gets, and at which power limit.
 
 A job that starts takes the best model that is free. It waits for a better one only if it states a
-slowdown, which rules out at submit the models that are predicted to break it.
+slowdown or a deadline, which rules out at submit the models that are predicted to break it.
 """
 
 import copy
@@ -31,15 +31,22 @@ def within_slowdown(cluster: Cluster, spec: JobSpec, user: str) -> JobSpec:
     objective, max_slowdown = goal(cluster, spec)
     if objective is None or max_slowdown is None:
         return spec
-    options = _options(cluster, spec, user)
+    options = [option for option in _options(cluster, spec, user) if not option.shunned]
     times = {o.model: o.hope[0] if o.hope else o.time for o in options if not o.power_limit_w}
     too_slow = {model for model, time in times.items() if time > max_slowdown}
     if times:
         too_slow.discard(min(times, key=times.__getitem__))
-    if not too_slow:
+    return _without(cluster, spec, too_slow)
+
+
+def within_deadline(cluster: Cluster, spec: JobSpec, user: str, now: float) -> JobSpec:
+    """Likewise. If no model is likely to meet it, none is ruled out."""
+    if spec.deadline is None or goal(cluster, spec)[0] is None:
         return spec
-    kept = "|".join(model for model, _ in _offer(cluster, spec.request) if model not in too_slow)
-    return replace(spec, request=_on(spec.request, kept)) if len(kept) <= _LONGEST_LABEL else spec
+    left_s = spec.deadline - max(now, spec.begin_at or 0)
+    full = [o for o in _options(cluster, spec, user) if o.longest_s and not o.power_limit_w]
+    too_slow = {option.model for option in full if (option.longest_s or 0) > left_s}
+    return _without(cluster, spec, too_slow) if len(too_slow) < len(full) else spec
 
 
 def best_room(
@@ -97,7 +104,7 @@ def explain(cluster: Cluster, job: Job, task: Task, now: float) -> None:
     share = next(share for share in task.shares if share.gpu_milli)
     gpus = cluster.nodes[share.node].record.hardware.gpus
     model = next(gpu.model for gpu in gpus if gpu.uuid in share.gpu_milli)
-    for option in best:
+    for option in (option for option in best if not option.shunned):
         if (option.model, option.power_limit_w) == (model, share.power_limit_w):
             power = f"{share.power_limit_w} W" if share.power_limit_w else "full power"
             sentence = (
@@ -116,6 +123,13 @@ def goal(cluster: Cluster, spec: JobSpec) -> tuple[Objective | None, float | Non
 def every_model(cluster: Cluster, request: Request) -> Offer:
     """Also those that the request rules out by name."""
     return _offer(cluster, _on(request, None))
+
+
+def _without(cluster: Cluster, spec: JobSpec, models: set[str]) -> JobSpec:
+    if not models:
+        return spec
+    kept = "|".join(model for model, _ in _offer(cluster, spec.request) if model not in models)
+    return replace(spec, request=_on(spec.request, kept)) if len(kept) <= _LONGEST_LABEL else spec
 
 
 def _ranked(cluster: Cluster, job: Job, now: float) -> list[Option]:

@@ -43,6 +43,8 @@ class Option(NamedTuple):
     stretch: float = 1
     # For a model that the workload has not tried: `time` and `energy`, if all goes well there.
     hope: tuple[float, float] | None = None
+    # The workload has lately failed this way, so it is a last resort.
+    shunned: bool = False
 
 
 # A model about which nothing can be said has no option.
@@ -80,6 +82,8 @@ def ranked(
         # A saving too small to predict is not worth a lower limit.
         return round(cost(option.time, option.energy), 2), -(option.power_limit_w or math.inf)
 
+    last_resorts = [o for o in options if o.shunned and o.power_limit_w is None]
+    options = [option for option in options if not option.shunned]
     full = sorted((o for o in options if o.power_limit_w is None), key=lambda option: option.time)
     sound = [o for o in options if o.slowdown <= bound and in_time(o)]
     best = [] if objective == "performance" else sorted(sound, key=order)
@@ -88,9 +92,9 @@ def ranked(
         tried = [cost(o.time, o.energy) for o in full if not o.hope and o.time <= bound]
         to_beat = min(tried, default=math.inf)
         trials = sorted(
-            (cost(*o.hope), o)
+            (cost(o.time, o.energy), o)
             for o in full
             if o.hope and o.hope[0] <= bound and cost(*o.hope) < to_beat and in_time(o)
             if o.longest_s or not (max_slowdown or objective == "performance")
         )
-    return list(dict.fromkeys([*(option for _, option in trials), *best, *full]))
+    return list(dict.fromkeys([*(option for _, option in trials), *best, *full, *last_resorts]))

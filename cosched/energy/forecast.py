@@ -7,6 +7,9 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from cosched.core.attempt import Measured
 from cosched.core.job import State, Task
 from cosched.core.objective import OBJECTIVES, Offer, Option, Workload, ranked
@@ -30,8 +33,29 @@ SHORTEST_RUN_S = 2
 
 _RUNS_A_SETTING = 4
 _MOST_RUNS = 32
+# A way of running that has failed is tried again after this many completed runs.
+_SHUNNED_RUNS = 20
 _MOST_CACHED = 2000
 _MOST_W = 10_000
+
+
+class Setback(Struct, frozen=True, array_like=True):
+    """A model may have too little memory for a workload, or be too slow for its walltime."""
+
+    model: str
+    power_limit_w: int | None
+    runs_left: int = _SHUNNED_RUNS
+
+    def rules_out(self, option: Option) -> bool:
+        as_low = (option.power_limit_w or math.inf) <= (self.power_limit_w or math.inf)
+        return option.model == self.model and as_low
+
+
+def setback_of(task: Task) -> Setback | None:
+    draw = task.measured.energy.gpu_draw if task.measured and task.measured.energy else None
+    if draw is None or task.state not in (State.FAILED, State.TIMEOUT, State.OUT_OF_MEMORY):
+        return None
+    return Setback(draw.model, draw.power_limit_w if task.state is State.TIMEOUT else None)
 
 
 def run_of(task: Task) -> Run | None:
@@ -60,6 +84,7 @@ class Forecaster:
         self._on_forget = on_forget
         # The one that ran last is last.
         self.runs: dict[Workload, list[Run]] = {}
+        self.setbacks: dict[Workload, list[Setback]] = {}
         # The workloads that have run on several models.
         self._travelled: dict[Workload, None] = {}
         # Each with the workload that it is of, unless it comes from the profiles.
@@ -74,16 +99,29 @@ class Forecaster:
         self._name_of: dict[str, str | None] = {}
         self._forget_references()
 
-    def record(self, workload: Workload, run: Run) -> list[Run]:
-        """Returns the workload's runs, as they are now remembered."""
+    def record(self, workload: Workload, run: Run) -> None:
         runs = [*self.runs.get(workload, ()), run]
         alike = [r for r in runs if (r.model, r.power_limit_w) == (run.model, run.power_limit_w)]
         if len(alike) > _RUNS_A_SETTING:
             runs.remove(alike[0])
-        self.recall(workload, runs[-_MOST_RUNS:])
-        return self.runs[workload]
+        setbacks = [
+            replace(setback, runs_left=setback.runs_left - 1)
+            for setback in self.setbacks.get(workload, ())
+            if setback.runs_left > 1 and (setback.model, setback.power_limit_w) != (run.model, None)
+        ]
+        self.recall(workload, runs[-_MOST_RUNS:], setbacks)
 
-    def recall(self, workload: Workload, runs: list[Run]) -> None:
+    def record_setback(self, workload: Workload, setback: Setback) -> bool:
+        """False if it says nothing, since the workload has completed on that model before."""
+        runs = self.runs.get(workload, [])
+        if setback.power_limit_w is None and any(run.model == setback.model for run in runs):
+            return False
+        others = [each for each in self.setbacks.get(workload, ()) if each.model != setback.model]
+        self.recall(workload, runs, [*others, setback])
+        return True
+
+    def recall(self, workload: Workload, runs: list[Run], setbacks: list[Setback]) -> None:
+        self.setbacks[workload] = setbacks
         self.runs.pop(workload, None)
         self.runs[workload] = runs
         self._cached.pop(workload, None)
@@ -95,12 +133,18 @@ class Forecaster:
             del self._travelled[next(iter(self._travelled))]
         if len(self.runs) > MOST_WORKLOADS:
             oldest = next(iter(self.runs))
-            del self.runs[oldest]
+            del self.runs[oldest], self.setbacks[oldest]
             self._travelled.pop(oldest, None)
             self._on_forget(oldest)
 
     def __call__(self, workload: Workload, offer: Offer) -> Sequence[Option]:
-        return self.predict(workload, offer)[0]
+        """A model that it has failed on has an option even where nothing can be predicted."""
+        options = self.predict(workload, offer)[0]
+        if not (setbacks := self.setbacks.get(workload)):
+            return options
+        unknown = {model for model, _ in offer} - {option.model for option in options}
+        failed = (setback.model for setback in setbacks if setback.model in unknown)
+        return [*options, *(Option(model, None, 1, 1, 1, shunned=True) for model in failed)]
 
     def predict(self, workload: Workload, offer: Offer) -> tuple[list[Option], Standing | None]:
         """See `scenarios.predict`."""
@@ -112,12 +156,16 @@ class Forecaster:
             self._references = self._make_references()
         if len(self._cached) > _MOST_CACHED:
             self._cached.clear()
-        cached = self._cached.setdefault(workload, {})
+        # All that have never run have the same forecast.
+        cached = self._cached.setdefault(workload if workload in self.runs else None, {})
         if offer not in cached:
             others = [reference for whose, reference in self._references if whose != workload]
             if offer not in self._contenders:
                 self._contenders[offer] = contenders(self._partial, {model for model, _ in offer})
-            cached[offer] = predict(runs, others, self._contenders[offer], self._curves, offer)
+            options, fastest = predict(runs, others, self._contenders[offer], self._curves, offer)
+            for setback in self.setbacks.get(workload, ()):
+                options = [o._replace(shunned=True) if setback.rules_out(o) else o for o in options]
+            cached[offer] = options, fastest
         return cached[offer]
 
     def _forget_references(self) -> None:
@@ -126,7 +174,7 @@ class Forecaster:
         self._partial: list[Reference] = []
         self._contenders: dict[Offer, set[str]] = {}
         self._changes = 0
-        self._cached: dict[Workload, dict[Offer, tuple[list[Option], Standing | None]]] = {}
+        self._cached: dict[Workload | None, dict[Offer, tuple[list[Option], Standing | None]]] = {}
 
     def _meet(self, models: Sequence[str]) -> None:
         curves = self._profiles.curves

@@ -26,8 +26,8 @@ _SIGNALS = {
 _SIGNAL_OF = {alias: signal for signal, aliases in _SIGNALS.items() for alias in aliases.split()}
 # These give the answer away, or only number the rows.
 _NO_INPUT = re.compile(
-    r"energy|power|joule|watt|time|duration|elapsed|unnamed"
-    r"|(^|_)(index|id|uuid|run|date|gpu$|edp|ed2p|[wjs]$|k?wh|[km]j)(_|$)"
+    r"energy|power|joule|watt|time|duration|elapsed|unnamed|^gpu$"
+    r"|(^|_)(index|id|uuid|run|date|edp|ed2p|[wj]$|(?<!per_)s$|k?wh|[km]j)(_|$)"
 )
 _ABSENT = re.compile(r"\[?(n/?a|nan|null|none|not supported|-)?\]?", re.IGNORECASE)
 
@@ -61,8 +61,10 @@ def read_samples(source: Source, inputs: Iterable[str] = ()) -> list[Sample]:
     # nvidia-smi calls it `name`.
     gpu_model = columns.column(table, (*columns.GPU_MODEL, "name"))
     rows = list(table.rows([name for name in dict.fromkeys(table.header) if name]))
+    if power and not headers:
+        rows = [row for row in rows if not _ABSENT.fullmatch(row.cells[power])]
     if not rows:
-        raise source.error("it has a header, but no rows")
+        raise source.error("it has a header, but no rows of readings")
     signals: dict[str, str] = {}
     for name in table.header:
         eligible = name and name not in (workload, gpu_model) and not _NO_INPUT.search(name)
@@ -77,7 +79,9 @@ def read_samples(source: Source, inputs: Iterable[str] = ()) -> list[Sample]:
                 for name, signal in signals.items()
                 if not _ABSENT.fullmatch(row.cells[name])
             },
-            columns.number(row, power, 0.1, 100_000) if power else 0,
+            columns.number(row, power, 0.1, 100_000)
+            if power and not _ABSENT.fullmatch(row.cells[power])
+            else 0,
         )
         for row in rows
     ]

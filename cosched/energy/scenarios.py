@@ -68,8 +68,11 @@ def predict(
         ((_weight(reference, seen, noise, curves), reference) for reference in references or [{}]),
         key=lambda pair: -pair[0],
     )
-    # With no run all weigh the same, and an even choice stands for them.
-    weighted = weighted[:: 1 if seen else -(-len(weighted) // _MOST_SCENARIOS)][:_MOST_SCENARIOS]
+    if seen:
+        weighted = weighted[:_MOST_SCENARIOS]
+    else:
+        # All weigh the same, so an even choice stands for them.
+        weighted = weighted[:: -(-len(weighted) // (4 * _MOST_SCENARIOS))]
     total = sum(weight for weight, _ in weighted)
     weights = [weight / total for weight, _ in weighted]
     worlds = [_world(reference, seen, noise, curves, settings) for _, reference in weighted]

@@ -13,7 +13,7 @@ from cosched.core.effects import Effects
 from cosched.core.errors import CoschedError
 from cosched.core.job import Caller
 from cosched.core.objective import Offer, Option, Workload
-from cosched.energy.forecast import Forecaster, predictions, run_of
+from cosched.energy.forecast import Forecaster, Setback, predictions, run_of, setback_of
 from cosched.energy.profiles import Profiles, Run, read_profiles
 from cosched.net.calls import Reply
 from cosched.net.energy import PredictEnergy
@@ -23,7 +23,7 @@ from cosched_daemon.part import Host, Part
 log = logging.getLogger(__name__)
 
 _KIND = "gpu-runs"
-_Stored = tuple[Workload, float, list[Run]]
+_Stored = tuple[Workload, float, list[Run], list[Setback]]
 
 
 class Objectives(Part):
@@ -40,8 +40,8 @@ class Objectives(Part):
                 with suppress(msgspec.DecodeError):
                     stored.append(msgspec.msgpack.decode(note.record, type=_Stored))
             page = host.store.notes.between(_KIND, after=page[-1])
-        for workload, _, runs in sorted(stored, key=lambda each: each[1]):
-            self._forecaster.recall(workload, runs)
+        for workload, _, runs, setbacks in sorted(stored, key=lambda each: each[1]):
+            self._forecaster.recall(workload, runs, setbacks)
         self._failed = False
         host.cluster.gpu_forecast = self._forecast
 
@@ -53,14 +53,14 @@ class Objectives(Part):
 
     def committed(self, effects: Effects, now: float) -> None:
         for task in effects.tasks.values():
-            if task.measured and (run := run_of(task)):
+            if (
+                task.measured
+                and task.measured.energy
+                and (news := run_of(task) or setback_of(task))
+            ):
                 number = task.id.job
-                record = effects.jobs.get(number) or self.host.store.record(number)
-                if record:
-                    workload = gpu_choice.workload_of(record.owner.name, record.spec)
-                    stored: _Stored = workload, now, self._forecaster.record(workload, run)
-                    encoded = msgspec.msgpack.encode(stored)
-                    self.host.store.notes.put(_KIND, _key(workload), 0, encoded)
+                if record := effects.jobs.get(number) or self.host.store.record(number):
+                    self._learn(gpu_choice.workload_of(record.owner.name, record.spec), news, now)
 
     def answer(self, call: Any, caller: Caller, asker: Asker, now: float) -> None:
         cluster = self.host.cluster
@@ -75,6 +75,15 @@ class Objectives(Part):
             call.max_slowdown or gpu_choice.goal(cluster, record.spec)[1],
         )
         asker.reply(Reply.of(found))
+
+    def _learn(self, workload: Workload, news: Run | Setback, now: float) -> None:
+        forecaster = self._forecaster
+        if isinstance(news, Run):
+            forecaster.record(workload, news)
+        elif not forecaster.record_setback(workload, news):
+            return
+        stored: _Stored = workload, now, forecaster.runs[workload], forecaster.setbacks[workload]
+        self.host.store.notes.put(_KIND, _key(workload), 0, msgspec.msgpack.encode(stored))
 
     def _forecast(self, workload: Workload, offer: Offer) -> Sequence[Option]:
         """It runs inside the pass, where a fault would keep every job from starting."""
