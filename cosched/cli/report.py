@@ -1,5 +1,6 @@
 """cosched report."""
 
+import gc
 import sys
 import time
 from argparse import Namespace
@@ -19,6 +20,8 @@ def report(argv: list[str]) -> None:
     from cosched.simulate.export import open_output, start_output
     from cosched.simulate.load import files_in
 
+    # A month is millions of objects with no cycles, which the collector would walk again and again.
+    gc.set_threshold(200_000)
     order = Order(
         files=arguments.files,
         nodes=arguments.nodes,

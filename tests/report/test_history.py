@@ -284,6 +284,18 @@ def test_arrays_are_paged_with_each_task_once_and_nothing_private(site, monkeypa
     assert b"secret" not in msgspec.msgpack.encode(page)
 
 
+def test_jobs_that_ended_before_the_period_are_passed_over(site, monkeypatch):
+    monkeypatch.setattr(export, "TASKS_AT_ONCE", 2)
+    site.add(name="long")
+    for _ in range(9):
+        site.end(site.add())
+    site.at(2)
+    site.add(name="recent")
+    site.at(3)
+    assert [use.name for use in site.made(1, 3).uses] == ["long", "recent"]
+    assert site.bench.call(ExportJobs(T0 + HOUR, site.now, 2), JobsPage).next == (11, 0)
+
+
 def test_a_wait_begins_when_the_job_could_first_start(site):
     first = site.add(cores=8, no_freeze=True)
     site.add(dependencies=(Dependency("afterok", first),))

@@ -1,5 +1,6 @@
 """A page of the jobs' past, at a cost that does not grow with the history or with an array."""
 
+import math
 from typing import Any
 
 from cosched.core.job import JobRecord, State, Task
@@ -18,16 +19,34 @@ _ON_ENDING = ("afterok", "afterany", "afternotok")
 
 def page(host: Host, call: ExportJobs, recorded_since: float, now: float) -> JobsPage:
     store, cluster = host.store, host.cluster
-    search = FindJobs(max(0, call.job - 1), ended_too=True, since=call.since)
-    found, searched_to = history.find(cluster, store, search, 1)
-    if not found:
-        return JobsPage([], None if searched_to is None else (searched_to + 1, 0))
-    first = found[0], call.task if found[0] == call.job else 0
-    records = store.records_after(first[0] - 1, TASKS_AT_ONCE, ended_too=True)
-    wanted = {n: r for n, r in records.items() if r and r.submitted_at < call.until}
-    if not wanted and any(records.values()):
+    first = call.job, call.task
+    records = store.records_after(call.job - 1, TASKS_AT_ONCE, ended_too=True)
+    sound = [record for record in records.values() if record]
+    if not records or (sound and all(record.submitted_at >= call.until for record in sound)):
         return JobsPage([], None)
-    last = max(wanted or records, default=first[0])
+    wanted = {
+        record.number: record
+        for record in sound
+        if record.submitted_at < call.until and (record.ended_at or math.inf) >= call.since
+    }
+    if not wanted:
+        # A search costs more than a page, so it only passes over what is too old.
+        search = FindJobs(max(records), ended_too=True, since=call.since)
+        found, searched_to = history.find(cluster, store, search, 1)
+        following = found[0] if found else searched_to and searched_to + 1
+        return JobsPage([], (following, 0) if following else None)
+    return _tasks(host, call, max(first, (min(wanted), 0)), wanted, recorded_since, now)
+
+
+def _tasks(
+    host: Host,
+    call: ExportJobs,
+    first: tuple[int, int],
+    wanted: dict[int, JobRecord],
+    recorded_since: float,
+    now: float,
+) -> JobsPage:
+    store, cluster, last = host.store, host.cluster, max(wanted)
     jobs: list[PastJob] = []
     following, tasks, holdings = (last + 1, 0), 0, 0
     for (number, position), task in store.tasks_from(first, last, TASKS_AT_ONCE):

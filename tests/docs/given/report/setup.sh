@@ -1,0 +1,1 @@
+cosched submit --wait -- sleep 0.1
