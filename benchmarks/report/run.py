@@ -79,14 +79,18 @@ def write_month(path: Path, jobs: int, nodes: int) -> None:
         store.commit(effects, {(0, "last"): NewJob(jobs, b"")})
 
 
-def seconds_to_draw(file: Path) -> float:
+def seconds_to_draw(file: Path) -> str:
     with sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
         tab = browser.new_context(offline=True).new_page()
+        tools = tab.context.new_cdp_session(tab)
+        tools.send("Performance.enable")
         began = time.monotonic()
         tab.goto(file.as_uri())
         tab.wait_for_selector("body[data-drawn]", timeout=120_000)
-        return time.monotonic() - began
+        taken_s = time.monotonic() - began
+        metrics = {m["name"]: m["value"] for m in tools.send("Performance.getMetrics")["metrics"]}
+        return f"{taken_s:.1f} s ({metrics['ProcessTime']:.1f} s of CPU)"
 
 
 def main() -> None:
@@ -110,7 +114,7 @@ def main() -> None:
             ["Making the page, with `--replay none`", f"{made_s:.1f} s"],
             ["The longest that a ping waited meanwhile", f"{1000 * ping_s:.0f} ms"],
             ["The file", f"{file.stat().st_size / 1e6:.1f} MB"],
-            ["Drawing every chart, in headless Chromium", f"{seconds_to_draw(file):.1f} s"],
+            ["Drawing every chart, in headless Chromium", seconds_to_draw(file)],
         ]
     cores = len(os.sched_getaffinity(0))
     text = f"{page.table(rows)}\n\nMeasured on {cores} cores of an {page.processor()}."

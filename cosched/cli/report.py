@@ -15,6 +15,7 @@ TABLES = ("job", "user", "account", "time", "policy")
 
 def report(argv: list[str]) -> None:
     arguments = _parse(argv)
+    from cosched.progress import progress
     from cosched.report import page, tables, text
     from cosched.report.making import Order, make
     from cosched.simulate.export import open_output, start_output
@@ -36,7 +37,8 @@ def report(argv: list[str]) -> None:
             file = stack.enter_context(open_output("--html", arguments.html, inputs))
         made = make(order, time.time())
         if arguments.html:
-            html = page.render(*made)
+            with progress("Writing the page", None):
+                html = page.render(*made)
             start_output(file)
             file.write(html)
     if arguments.json:

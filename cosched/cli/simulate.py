@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from cosched.cli.arguments import Parser
 from cosched.cli.output import print_json, say
@@ -43,6 +43,7 @@ def simulate(argv: list[str]) -> None:
     recorded = None
     if isinstance(loaded, Past):
         recorded = measure(trace, loaded.origin, outcome_of(loaded, trace))
+        recorded = recorded if loaded.placed else replace(recorded, stranded_gpu_hours=None)
     if not arguments.json:
         print("\n".join(summary.comparison(trace, results, recorded)))
         return

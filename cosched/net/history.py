@@ -111,6 +111,8 @@ class NodesPage(Struct, frozen=True):
     # By the daemon's clock: the time, and when it began to record nodes and measurements.
     now: float
     recorded_since: float
+    # How long ended jobs are kept, unless that is for ever.
+    keep_history_s: float | None = None
 
 
 class Sample(Struct, omit_defaults=True):

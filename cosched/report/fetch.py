@@ -23,6 +23,8 @@ def fetch_past(client: Client, since: float | None, until: float | None) -> Past
         page = client.call(ExportNodes(since or 0, page.next), NodesPage)
         nodes |= {(node.name, node.added_at): node for node in page.nodes}
     past = Past("history", [], list(nodes.values()), first.now, recorded_since=first.recorded_since)
+    if first.keep_history_s is not None:
+        past.kept_since = past.now - first.keep_history_s
     cursor: tuple[int, int] | None = 0, 0
     with progress("Reading", None, "jobs") as tell:
         while cursor:

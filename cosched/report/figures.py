@@ -11,7 +11,7 @@ from cosched.net.history import PastNode, Sample
 from cosched.report.period import Period
 from cosched.report.timeline import Step, life, timeline
 from cosched.report.usage import HOUR_S, JobUse, Usage, job_use, total, totals_by
-from cosched.simulate.past import NO_NODE, Origin, Past, has_undated_freezes
+from cosched.simulate.past import Origin, Past, has_undated_freezes
 
 LEAKS_LISTED = 10
 
@@ -59,8 +59,7 @@ class Report(Summary, kw_only=True):
 
 
 def uses_of(past: Past, period: Period) -> list[JobUse]:
-    placed = not any(a.holdings[0].node == NO_NODE for job in past.jobs for a in job.attempts)
-    return [use for job in past.jobs if (use := job_use(job, period, stranding_known=placed))]
+    return [use for job in past.jobs if (use := job_use(job, period, stranding_known=past.placed))]
 
 
 def summarise(past: Past, uses: Sequence[JobUse], period: Period, policy: str | None) -> Summary:
@@ -152,6 +151,11 @@ def _gaps(past: Past, uses: Sequence[JobUse], period: Period, summary: Summary) 
     """What the records cannot tell."""
     ids = {use.id for use in uses}
     jobs = [job for job in past.jobs if job.id in ids]
+    if past.kept_since > period.since:
+        yield "The period reaches back past keep_history, so jobs may be missing."
+    first_job = min((job.submitted_at for job in past.jobs), default=0)
+    if past.origin in ("slurm", "pbs") and first_job - period.since > period.seconds / 20:
+        yield "The period begins before the log's first job, and that time counts as unused."
     began = past.recorded_since or 0
     if began > period.since and any(job.attempts[0].started_at < began for job in jobs):
         yield (

@@ -37,27 +37,31 @@ function layoutOf(title, more = {}) {
     legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom", traceorder: "normal" },
     showlegend: true, hovermode: "x unified", hoverlabel: { namelength: -1 },
     ...more,
-    yaxis: { title: { text: title }, rangemode: "tozero", fixedrange: true, gridcolor: "#e3e8ee", ...more.yaxis },
+    yaxis: {
+      title: { text: title }, rangemode: "tozero", minallowed: 0, ticks: "outside", tickcolor: "#fff",
+      fixedrange: true, gridcolor: "#e3e8ee", ...more.yaxis,
+    },
   };
 }
 
 function overTime(data, clock) {
   const { steps } = data;
   const x = [...steps.since, data.until].map(clock.toAxis);
-  const trace = (name, values, line, more) => values.some((value) => value) && {
+  const trace = (name, values, line, more) => ({
     type: "scatter", mode: "lines", name, x, y: [...values, values.at(-1)], line: { shape: "hv", ...line },
     hovertemplate: "%{y:,.1f}", ...more,
-  };
+  });
+  const any = (values) => values.some((value) => value);
   const area = (name, values, colour) =>
-    trace(name, values, { width: 0, color: colour }, { stackgroup: "all", fillcolor: colour });
+    any(values) && trace(name, values, { width: 0, color: colour }, { stackgroup: "all", fillcolor: colour });
   const line = (name, values, color, dash) => trace(name, values, { width: 1.5, color, dash });
-  const measured = (shares, installed) =>
-    line("Measured busy", shares.map((share, n) => (share === null ? null : share * installed[n])), COLOURS.line);
+  const measured = (shares, installed) => shares.some((share) => share !== null)
+    && line("Measured busy", shares.map((share, n) => (share === null ? null : share * installed[n])), COLOURS.line);
   return {
     cores: ["Cores", [
       area("GPU jobs", steps.cores_of_gpu_jobs, COLOURS.gpu),
       area("CPU jobs", steps.cores_of_cpu_jobs, COLOURS.cpu),
-      line("Fillers", steps.cores_filled, COLOURS.filler),
+      any(steps.cores_filled) && line("Fillers", steps.cores_filled, COLOURS.filler),
       measured(steps.measured_core_use, steps.cores),
       line("Installed", steps.cores, "#6b7686", "dot"),
     ]],
@@ -70,8 +74,8 @@ function overTime(data, clock) {
     ]],
     waiting: ["Jobs", [
       line("CPU jobs waiting", steps.cpu_jobs_waiting, COLOURS.cpu),
-      line("GPU jobs waiting", steps.gpu_jobs_waiting, COLOURS.gpu),
-      line("Frozen", steps.jobs_frozen, COLOURS.frozen, "dot"),
+      any(steps.gpus) && line("GPU jobs waiting", steps.gpu_jobs_waiting, COLOURS.gpu),
+      any(steps.jobs_frozen) && line("Frozen", steps.jobs_frozen, COLOURS.frozen, "dot"),
     ]],
   };
 }

@@ -117,9 +117,9 @@ def _sums(noun: str, totals: Mapping[str, Usage], report: Report) -> Iterator[st
         table = wording.sums(noun, totals, report)
         remarks = ["Stranded and Idle are GPU-hours"] * bool(report.gpus)
         remarks += filter(None, [wording.legend([table])])
-        if len(totals) > ROWS_SHOWN:
-            remarks.append(f"these are the largest {ROWS_SHOWN} of {len(totals):,}")
-        yield _heading(f"By {noun.lower()}", "; ".join(remarks) + "." * bool(remarks))
+        shown = f"The largest {ROWS_SHOWN} of " * (len(totals) > ROWS_SHOWN)
+        remarks.insert(0, shown + wording.count(len(totals), noun.lower()))
+        yield _heading(f"By {noun.lower()}", "; ".join(remarks) + ".")
         yield _table(table._replace(rows=table.rows[:ROWS_SHOWN]), sortable=True)
 
 

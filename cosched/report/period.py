@@ -12,7 +12,7 @@ from cosched.simulate.source import quoted
 
 _LATEST = 1e11
 MAX_STEPS = 360
-_STEPS_S = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21_600, 43_200, 86_400)
+_STEPS_S = (0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 10_800, 21_600, 43_200)
 
 
 class Period(NamedTuple):
@@ -31,7 +31,7 @@ class Period(NamedTuple):
         """A round time that cuts it into at most `MAX_STEPS`."""
         least_s = self.seconds / MAX_STEPS
         days = math.ceil(least_s / 86_400)
-        return next((s for s in (0.1, 0.5, *_STEPS_S) if s >= least_s), days * 86_400)
+        return next((s for s in _STEPS_S if s >= least_s), days * 86_400)
 
     def steps(self, step_s: float) -> list["Period"]:
         """The last may be shorter."""

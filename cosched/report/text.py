@@ -77,4 +77,4 @@ def _charts(report: Report) -> Iterator[str]:
     if steps and report.gpus:
         yield chart("GPUs", lambda step: step.gpus_allocated / (step.gpus or 1))
     if steps and report.stranded_gpu_hours:
-        yield chart("Stranded", lambda step: step.gpus_stranded / (step.gpus or 1))
+        yield chart("Stranded", lambda step: (step.gpus_stranded or 0) / (step.gpus or 1))

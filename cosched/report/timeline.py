@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -22,9 +23,9 @@ class Step(Struct, kw_only=True):
     cores_filled: float
     gpus: float
     gpus_allocated: float
-    gpus_stranded: float
+    gpus_stranded: float | None
     # Of the allocated ones: those seen to be idle, and those whose use is unknown.
-    gpus_idle: float
+    gpus_idle: float | None
     gpus_unmeasured: float
     cpu_jobs_waiting: float
     gpu_jobs_waiting: float
@@ -68,9 +69,16 @@ def timeline(past: Past, period: Period) -> list[Step]:
             for name in ("core_s", "busy_core_s", "gpu_s", "busy_gpu_s"):
                 levels[name].add(sample.start, sample.end, getattr(sample, name) / seconds)
     steps = period.steps(period.step_s)
-    columns: dict[str, list[float] | list[float | None]] = {
+    columns: dict[str, Sequence[float | None]] = {
         name: levels[name].means(steps) for name in Step.__struct_fields__[2:-2]
     }
+    if not past.placed:
+        columns["gpus_stranded"] = [None for _ in steps]
+    amounts = (columns[f"gpus_{name}"] for name in ("idle", "allocated", "unmeasured"))
+    columns["gpus_idle"] = [
+        None if unmeasured and unmeasured == allocated else idle
+        for idle, allocated, unmeasured in zip(*amounts, strict=True)
+    ]
     for noun in ("core", "gpu"):
         busy, seen = (levels[name].means(steps) for name in (f"busy_{noun}_s", f"{noun}_s"))
         shares = zip(busy, seen, strict=True)

@@ -83,6 +83,7 @@ def assemble(
         _add(job, run, known, now)
     claims = claims_by_node(past.jobs)
     if claims.pop(NO_NODE, None):
+        past.placed = False
         past.notes.append("The log does not say where jobs ran, so stranding is unknown.")
     guessed = [least_node(name, held) for name, held in claims.items() if name not in known]
     past.nodes += guessed
@@ -106,8 +107,8 @@ def _about_guessing(guessed: list[PastNode], *, given: bool) -> str:
         count, example = plural(len(guessed), "node"), quoted(guessed[0].name)
         return f"The list of nodes lacks {count} of the log, such as {example}. Each is {size}."
     return (
-        f"Each node is {size}, so cores and GPUs that were never used are missed. "
-        "Give the real ones with --nodes FILE."
+        f"Each node is {size}, so cores and GPUs that were never used are missed, and "
+        "stranding is a guess. Give the real ones with --nodes FILE."
     )
 
 

@@ -30,6 +30,10 @@ class Past:
     samples: list[Sample] = field(default_factory=list)
     # Since when outages have been recorded, if they are.
     recorded_since: float | None = None
+    # Whether it is known where each job ran, and so which GPUs were stranded.
+    placed: bool = True
+    # Jobs that ended before this time may have been deleted.
+    kept_since: float = 0
 
 
 class Stint(NamedTuple):

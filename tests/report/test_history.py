@@ -296,6 +296,13 @@ def test_jobs_that_ended_before_the_period_are_passed_over(site, monkeypatch):
     assert site.bench.call(ExportJobs(T0 + HOUR, site.now, 2), JobsPage).next == (11, 0)
 
 
+def test_a_period_that_reaches_past_what_is_kept_says_so(site):
+    site.bench.config.write_text('keep_history = "1d"')
+    site.bench.server.reload()
+    site.at(48)
+    assert ["keep_history" in str(site.report(at, 48).notes) for at in (0, 25)] == [True, False]
+
+
 def test_a_wait_begins_when_the_job_could_first_start(site):
     first = site.add(cores=8, no_freeze=True)
     site.add(dependencies=(Dependency("afterok", first),))

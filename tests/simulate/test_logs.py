@@ -110,6 +110,14 @@ def test_other_columns_orders_and_delimiters():
     assert (job.attempts[0].frozen_s, job.walltime_s) == (1800, 5400)
 
 
+def test_without_a_node_list_stranding_is_unknown(tmp_path):
+    (tmp_path / "log").write_text(f"JobID|Submit|Start|End|NCPUS\n1|{T0}|{T0}|{T0 + 60}|16")
+    (tmp_path / "nodes").write_text(SINFO)
+    report = make(Order(files=[tmp_path / "log"], nodes=tmp_path / "nodes", replays="none"), T0)[0]
+    assert (report.core_use, report.stranded_gpu_hours) == (0.5, None)
+    assert {step.gpus_stranded for step in report.timeline} == {None}
+
+
 def test_a_running_job_lasts_to_the_end_of_the_log():
     past = slurm(row(state="RUNNING", times=(0, 1, "Unknown")), row("2", times=(0, 0, 6)))
     assert held(past.jobs[1]) == [(1, 6, ("c1", 4, 0))]

@@ -89,7 +89,8 @@ class Recorder(Part):
             case ExportJobs():
                 asker.reply(Reply.of(jobs.page(self.host, call, self._since, now)))
             case ExportNodes():
-                asker.reply(Reply.of(NodesPage(*self._lives.page(call), now, self._since)))
+                keep_s = self.host.settings.keep_history
+                asker.reply(Reply.of(NodesPage(*self._lives.page(call), now, self._since, keep_s)))
             case ExportSamples():
                 since = max(call.since, self._since)
                 asker.reply(Reply.of(self._samples.between(since, call.until, now)))
