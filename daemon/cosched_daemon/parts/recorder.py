@@ -89,7 +89,8 @@ class Recorder(Part):
             case ExportJobs():
                 asker.reply(Reply.of(jobs.page(self.host, call, self._since, now)))
             case ExportNodes():
-                keep_s = self.host.settings.keep_history
+                keep = self.host.settings.keep_history
+                keep_s = None if keep is None else float(keep)
                 asker.reply(Reply.of(NodesPage(*self._lives.page(call), now, self._since, keep_s)))
             case ExportSamples():
                 since = max(call.since, self._since)
