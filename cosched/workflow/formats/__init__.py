@@ -1,0 +1,51 @@
+"""Reads workflows and machines. A format is known by the file's ending, or else by its text."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from cosched.core.errors import BadInputError
+from cosched.simulate.source import read_source
+from cosched.workflow.formats import dax, native, teylo, wfformat
+from cosched.workflow.formats.machines import read_nodes
+from cosched.workflow.formats.schema import Written, read_toml
+from cosched.workflow.model import Workflow
+from cosched.workflow.platform import Node, Platform
+
+_BEGINS_WITH_A_NUMBER = re.compile(r"\s*(#.*\s+)*\d")
+
+
+def read_workflow(
+    path: Path, nodes: Callable[[], Sequence[Node]] = tuple, in_flight: int | None = None
+) -> Workflow:
+    """Only a pipeline asks for the nodes, to size its chunks."""
+    if path.suffix.lower() != ".toml":
+        text = read_source(path).text
+        reader = {"<": dax.read, "{": wfformat.read}.get(text.lstrip()[0])
+        if not reader and (path.suffix.lower() == ".dag" or _BEGINS_WITH_A_NUMBER.match(text)):
+            reader = teylo.read_dag
+        if reader:
+            with naming(path):
+                return reader(path.stem, text)
+    written = read_toml(path, Written)
+    with naming(path):
+        return native.build(path, written, nodes() if written.pipeline else (), in_flight)
+
+
+def read_machines(path: Path) -> Platform | list[Node]:
+    if path.suffix.lower() == ".toml":
+        return read_nodes(path)
+    text = read_source(path).text
+    with naming(path):
+        return teylo.read_vcl(text)
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Puts the file's name before a complaint about what it holds."""
+    try:
+        yield
+    except BadInputError as error:
+        joint = ", " if re.match(r"line \d", str(error)) else ": "
+        raise BadInputError(f"{path}{joint}{error}") from None

@@ -1,0 +1,146 @@
+"""cosched's own format, the one that can be run. Paths start from the file's folder."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from msgspec import structs
+
+from cosched.core.errors import BadInputError
+from cosched.core.request import WHOLE_GPU, Group
+from cosched.core.units import MIB
+from cosched.jobscript.values import gpu_milli
+from cosched.workflow import placeholders
+from cosched.workflow.formats import pipeline
+from cosched.workflow.formats.schema import Resources, Written, WrittenTask, listed
+from cosched.workflow.model import File, Task, Variant, Workflow, assemble
+from cosched.workflow.platform import Node
+
+_INHERITED = ("command", "ranks", "cores", "mem", "time")
+
+
+def build(path: Path, written: Written, nodes: Sequence[Node], in_flight: int | None) -> Workflow:
+    path = path.parent.resolve() / path.name
+    chunks, steps = [], []
+    if written.pipeline:
+        chunks = pipeline.cut(written.pipeline, nodes)
+        in_flight = in_flight or pipeline.default_in_flight(written.pipeline, nodes)
+        steps = list(pipeline.steps(written.pipeline, chunks, in_flight))
+    elif in_flight:
+        raise BadInputError("--in-flight bounds a pipeline's chunks, and it has no [pipeline]")
+    members = defaultdict(list)
+    for step in steps:
+        members[step.stage].append(step.task.name)
+
+    def each_chunk(name: str) -> Iterator[str]:
+        filled = dict.fromkeys(chunk.fill(name) for chunk in chunks) or [name]
+        return (_file_name(path.parent, text) for text in filled)
+
+    def task(entry: WrittenTask, family: str | None = None, paced_by: tuple[str, ...] = ()) -> Task:
+        try:
+            inputs, outputs = (
+                tuple(file for name in listed(names) for file in each_chunk(name))
+                for names in (entry.inputs, entry.outputs)
+            )
+            cpu, gpu = _variants(entry, {"input": inputs, "output": outputs})
+        except BadInputError as error:
+            raise BadInputError(f"task {family or entry.name!r}: {error}") from None
+        return Task(
+            id=entry.name,
+            cpu=cpu,
+            gpu=gpu,
+            inputs=inputs,
+            outputs=outputs,
+            parents=tuple(p for name in listed(entry.after) for p in members.get(name, [name])),
+            paced_by=paced_by,
+            family=family,
+        )
+
+    tasks = [task(*step) for step in steps] + [task(entry) for entry in written.task]
+    sizes_mib = {file: size for name, size in written.sizes.items() for file in each_chunk(name)}
+    return assemble(written.name or path.stem, tasks, _files(path, tasks, sizes_mib), path)
+
+
+def _file_name(folder: Path, text: str) -> str:
+    """One spelling for each file, or a reader would not be matched with its writer."""
+    if not text or "\0" in text:
+        raise BadInputError(f"{text!r} is not a file's name")
+    return os.path.normpath(text).removeprefix(f"{folder}/")
+
+
+def _variants(
+    entry: WrittenTask, paths: placeholders.Paths
+) -> tuple[Variant | None, Variant | None]:
+    own = _variant(entry, paths, 0)
+    if not entry.gpu:
+        return (None, own) if own.group.gpus else (own, None)
+    if own.group.gpus:
+        raise BadInputError("with [task.gpu], the task itself is the CPU variant; move gpus there")
+    inherited = {key: getattr(entry.gpu, key) or getattr(entry, key) for key in _INHERITED}
+    other = _variant(structs.replace(entry.gpu, **inherited), paths, 1)
+    if not other.group.gpus:
+        raise BadInputError("its [task.gpu] asks for no GPU")
+    return own, other
+
+
+def _variant(written: Resources, paths: placeholders.Paths, default_gpus: int) -> Variant:
+    words = listed(written.command or ())
+    if not words or not words[0].strip():
+        raise BadInputError("it has no command")
+    if any("\0" in word for word in words):
+        raise BadInputError("its command has a NUL character")
+    placeholders.used(words, paths)
+    if written.gpu_mem and written.gpus is not None:
+        raise BadInputError("give gpus or gpu_mem, not both")
+    milli = gpu_milli(f"{default_gpus if written.gpus is None else written.gpus:g}")
+    # As with `cosched submit --gpu-mem`, the memory alone then decides the share.
+    milli = 1 if written.gpu_mem else milli
+    group = Group(
+        count=written.ranks or 1,
+        cores=written.cores or 1,
+        memory_mib=written.mem and int(written.mem),
+        gpus=-(-milli // WHOLE_GPU),
+        gpu_milli=milli % WHOLE_GPU or WHOLE_GPU,
+        gpu_memory_mib=written.gpu_mem and int(written.gpu_mem),
+    )
+    return Variant(
+        command=written.command,
+        runtime_s=written.runtime and float(written.runtime),
+        walltime_s=written.time and int(written.time),
+        group=group,
+    )
+
+
+def _files(path: Path, tasks: Sequence[Task], sizes_mib: Mapping[str, int]) -> list[File]:
+    writers: dict[str, str] = {}
+    for task in tasks:
+        for name in task.outputs:
+            if name in writers:
+                raise BadInputError(f"{name!r} is written by {writers[name]!r} and by {task.id!r}")
+            if name in task.inputs:
+                raise BadInputError(f"task {task.id!r} writes its own input {name!r}")
+            if path.is_relative_to(os.path.normpath(path.parent / name)):
+                raise BadInputError(f"the output {name!r} of {task.id!r} holds the workflow itself")
+            writers[name] = task.id
+    files: dict[str, File] = {}
+    for task in tasks:
+        for name in task.inputs + task.outputs:
+            try:
+                # Whole MiB, so that a file which is too small to matter is not staged.
+                measured_mib = (path.parent / name).stat().st_size // MIB
+            except OSError:
+                if name not in writers and name not in sizes_mib:
+                    raise missing_input(task, name) from None
+                measured_mib = 0
+            files[name] = File(name, float(sizes_mib.get(name, measured_mib)))
+    for name in sizes_mib:
+        if name not in files:
+            raise BadInputError(f"[sizes] has {name!r}, which no task reads or writes")
+    return list(files.values())
+
+
+def missing_input(task: Task, name: str) -> BadInputError:
+    return BadInputError(
+        f"task {task.id!r} reads {name!r}, which does not exist and which no task writes"
+    )

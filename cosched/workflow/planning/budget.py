@@ -1,0 +1,41 @@
+"""A search is bounded by work, so that a seed gives one plan. The clock is only a safety stop."""
+
+import time
+from collections.abc import Callable
+
+# On two cores of a 2020s server. A step is about one task, edge or transfer looked at.
+_STEPS_A_SECOND = 400_000_000
+# Loading numba and compiling the kernels take 4 s of this on a first run. The rest is a margin.
+_SET_ASIDE_S = 6
+
+
+class Budget:
+    def __init__(
+        self,
+        time_s: float,
+        began: float | None = None,
+        tell: Callable[[float], None] = lambda _: None,
+    ) -> None:
+        """`began` is on the monotonic clock. `tell` gets the share of the work that is done."""
+        self.steps = int(max(time_s / 4, 0.6 * (time_s - _SET_ASIDE_S)) * _STEPS_A_SECOND)
+        self.spent = 0
+        self.cut_short = False
+        self._deadline = (time.monotonic() if began is None else began) + 0.92 * time_s
+        self._tell = tell
+
+    @property
+    def left(self) -> int:
+        return self.steps - self.spent
+
+    def spend(self, steps: int) -> None:
+        self.spent += steps
+        self.preview(0)
+
+    def preview(self, steps: int) -> None:
+        self._tell(min(1, (self.spent + steps) / max(1, self.steps)))
+
+    def stopped(self) -> bool:
+        """Ask only with work still to do, since a yes marks the search as cut short."""
+        if time.monotonic() >= self._deadline:
+            self.cut_short = True
+        return self.cut_short

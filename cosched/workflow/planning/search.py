@@ -1,0 +1,145 @@
+"""The default planner: rounds of annealing on the best chromosomes, between generations.
+
+Threads share out work that is fixed beforehand, and its results are taken in a fixed order.
+"""
+
+import os
+import threading
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
+
+import numpy as np
+from numpy.random import Generator
+
+from cosched.workflow.planning.annealing import Annealer, Cooling
+from cosched.workflow.planning.budget import Budget
+from cosched.workflow.planning.evaluators import CpuEvaluator, Evaluator
+from cosched.workflow.planning.evolution import PATIENCE, SEARCHED, Evolution
+from cosched.workflow.planning.heft import heft
+from cosched.workflow.planning.hubs import around_hubs
+from cosched.workflow.planning.kernels import Ints
+from cosched.workflow.planning.minmin import minmin
+from cosched.workflow.planning.problem import Problem
+
+# Shares of the work.
+_FOR_HUBS, _FOR_GENERATIONS = 0.1, 0.1
+# The evaluations' worth of steps in which a chromosome cools well, for each task.
+_COOLING = 700
+_LEAST_ROUNDS, _MOST_ROUNDS, _MOST_FRUITLESS_ROUNDS = 3, 24, 6
+# Temperatures, in units of the mean time between two tasks' ends.
+_COOLEST_START, _HOTTEST_START, _END = 0.05, 3.0, 0.005
+_PULLS = (0.25, 1.0)
+# HEFT runs in Python, which takes this many steps for a task or a link.
+_HEFT_STEPS = 3000
+_MOST_HUB_TRIES = 60
+
+
+def search(
+    problem: Problem,
+    budget: Budget,
+    seed: int,
+    *,
+    cuda: bool = False,
+    threads: int | None = None,
+    annealing: bool = True,
+) -> Ints:
+    """Never worse than HEFT and MinMin. Without annealing, it is the paper's algorithm."""
+    threads = threads or len(os.sched_getaffinity(0))
+    random = np.random.default_rng(seed)
+    with ThreadPoolExecutor(threads) as pool:
+        seeds = heft(problem), minmin(problem)
+        budget.spend(2 * _heft_steps(problem))
+        evolution = Evolution(problem, _evaluator(problem, cuda, pool, threads), budget, random)
+        evolution.found(*seeds)
+        if annealing:
+            _add_hubs(problem, evolution, budget)
+            _alternate(problem, evolution, budget, random, pool)
+        else:
+            _evolve(problem, evolution, budget, budget.left)
+    best: Ints = evolution.rows[0]
+    return best
+
+
+def _evaluator(problem: Problem, cuda: bool, pool: Executor, threads: int) -> Evaluator:
+    if not cuda:
+        return CpuEvaluator(problem, pool, threads)
+    from cosched.workflow.planning.gpu import CudaEvaluator
+
+    return CudaEvaluator(problem)
+
+
+def _heft_steps(problem: Problem) -> int:
+    return _HEFT_STEPS * (problem.effort + problem.tasks * (2 + problem.machines // 8))
+
+
+def _add_hubs(problem: Problem, evolution: Evolution, budget: Budget) -> None:
+    def makespan_of(chromosome: Ints) -> int:
+        budget.spend(_heft_steps(problem))
+        return int(evolution.evaluate(chromosome[None])[0])
+
+    tries = min(_MOST_HUB_TRIES, int(budget.steps * _FOR_HUBS) // _heft_steps(problem))
+    if found := around_hubs(problem, makespan_of, tries, budget.stopped):
+        evolution.admit(np.array(found))
+
+
+def _evolve(problem: Problem, evolution: Evolution, budget: Budget, steps: int) -> None:
+    neighbours = max(16, min(1 << 16, budget.steps // problem.effort // 10_000))
+    until = budget.spent + steps
+    while budget.spent < until and evolution.idle < PATIENCE and not budget.stopped():
+        evolution.generation(neighbours)
+
+
+def _alternate(
+    problem: Problem, evolution: Evolution, budget: Budget, random: Generator, pool: Executor
+) -> None:
+    if budget.left <= 0 or budget.stopped():
+        return
+    annealer = Annealer(problem, evolution.rows[0])
+    steps = int(budget.left * (1 - _FOR_GENERATIONS))
+    enough = _COOLING * problem.effort * problem.tasks
+    # A large workflow gets a few long and gentle coolings, and a small one many thorough ones.
+    chains = max(2, min(SEARCHED, steps // enough // _LEAST_ROUNDS // 2 * 2))
+    rounds = max(_LEAST_ROUNDS, min(_MOST_ROUNDS, steps // enough // chains))
+    length = min(steps // rounds // chains, 8 * enough)
+    heat = min(1, length / enough) ** 2
+    fruitless = 0
+    for number in range(rounds):
+        before = evolution.makespans[0]
+        unit = max(1, int(evolution.makespans[0])) / problem.tasks
+        coolings = []
+        for chain in range(chains):
+            # The chains span the temperatures, from a polish to nearly a fresh start.
+            rung = (chain + random.random()) / chains * (1 if number < rounds - 1 else 0.6)
+            hot = unit * heat * _COOLEST_START * (_HOTTEST_START / _COOLEST_START) ** rung
+            start = evolution.rows[min(chain // 2, len(evolution.rows) - 1)]
+            cold = min(hot / 4, max(unit * _END, 0.1))
+            pull = float(random.choice(_PULLS))
+            coolings.append(Cooling(start, int(random.integers(1 << 62)), length, hot, cold, pull))
+        evolution.admit(_cool(annealer, coolings, budget, pool))
+        if budget.cut_short:
+            return
+        evolution.relink()
+        _evolve(problem, evolution, budget, int(chains * length * _FOR_GENERATIONS))
+        fruitless = 0 if evolution.makespans[0] < before else fruitless + 1
+        if fruitless == _MOST_FRUITLESS_ROUNDS:
+            return
+
+
+def _cool(annealer: Annealer, coolings: list[Cooling], budget: Budget, pool: Executor) -> Ints:
+    done = [0] * len(coolings)
+    abandoned = threading.Event()
+
+    def cool(number: int) -> Ints:
+        def go_on(steps: int) -> bool:
+            done[number] += steps
+            return not abandoned.is_set() and not budget.stopped()
+
+        return annealer.run(coolings[number], go_on).best
+
+    futures = [pool.submit(cool, number) for number in range(len(coolings))]
+    try:
+        while wait(futures, timeout=0.1).not_done:
+            budget.preview(sum(done))
+    finally:
+        abandoned.set()
+    budget.spend(sum(cooling.steps for cooling in coolings))
+    return np.array([future.result() for future in futures])

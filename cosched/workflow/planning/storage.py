@@ -1,0 +1,83 @@
+"""Keeps the generated files within the stores."""
+
+import numpy as np
+
+from cosched.core.errors import BadInputError
+from cosched.core.units import MIB, format_size
+from cosched.workflow.planning.kernels import Ints
+from cosched.workflow.planning.problem import Problem
+
+_MOST_PACKING_STEPS = 200_000
+
+
+def repair(problem: Problem, chromosome: Ints) -> bool:
+    """Moves the smallest file of the most overfull store to the emptiest, until all fit.
+
+    Returns False if it gets stuck.
+    """
+    room = problem.room_left(chromosome).tolist()
+    if min(room) >= 0:
+        return True
+    size = problem.tables.size.tolist()
+    files = problem.tasks + np.argsort(problem.tables.size[problem.tasks :], kind="stable")
+    # A store that is overfull never receives a file, so these need no updating.
+    held = [iter(files[chromosome[files] == store].tolist()) for store in range(problem.stores)]
+    while min(room) < 0:
+        source, target = room.index(min(room)), room.index(max(room))
+        gene = next(held[source])
+        if size[gene] > room[target]:
+            return False
+        if size[gene]:
+            chromosome[gene] = target
+            room[source] += size[gene]
+            room[target] -= size[gene]
+    return True
+
+
+def pack(problem: Problem, chromosome: Ints) -> None:
+    """Finds room for every file, in its present store if it can, or says which has none."""
+    if repair(problem, chromosome):
+        return
+    size, room = problem.tables.size.tolist(), problem.tables.room.tolist()
+    files = sorted(range(problem.tasks, problem.genes), key=lambda gene: -size[gene])
+    wanted = chromosome.tolist()
+    stuck, certain = 0, sum(size) > sum(room)
+    # Largest first, going back on a dead end. The second try is best fit, which packs tighter.
+    for keeping in (True, False):
+        room = problem.tables.room.tolist()
+        untried: list[list[int]] = []
+        depth = 0
+        for _ in range(len(files) + (0 if certain else _MOST_PACKING_STEPS)):
+            gene = files[depth]
+            if depth == len(untried):
+                # Of stores with equal room, one will do.
+                ranked = sorted(range(len(room)), key=lambda store: store == wanted[gene])
+                stores = {room[s]: s for s in ranked if room[s] >= size[gene]}.values()
+                untried.append(
+                    sorted(stores, key=lambda s: (keeping and s == wanted[gene], -room[s]))
+                )
+            if untried[depth]:
+                chromosome[gene] = store = untried[depth].pop()
+                room[store] -= size[gene]
+                if (depth := depth + 1) == len(files):
+                    return
+                continue
+            stuck = max(stuck, depth)
+            untried.pop()
+            if certain or not depth:
+                raise _no_room(problem, files[stuck], "no plan stays within storage")
+            depth -= 1
+            room[chromosome[files[depth]]] += size[files[depth]]
+    raise _no_room(problem, files[stuck], "no plan was found that stays within storage")
+
+
+def _no_room(problem: Problem, gene: int, verdict: str) -> BadInputError:
+    file = list(problem.workflow.generated.values())[gene - problem.tasks]
+    room = problem.tables.room.tolist()
+    need, total, most = (
+        format_size(amount / MIB) for amount in (problem.tables.size.sum(), sum(room), max(room))
+    )
+    return BadInputError(
+        f"{verdict}: there is no room for the file {file.id!r} ({format_size(file.size_mib)}). "
+        f"The generated files take {need}; the machines have {total} free, and at most {most} each"
+    )

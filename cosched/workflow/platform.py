@@ -1,0 +1,151 @@
+"""What a plan can use: machines that each run one task at a time, and stores that hold files."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec import Struct
+
+from cosched.core.errors import BadInputError
+from cosched.core.request import WHOLE_GPU, Group
+from cosched.core.units import MIB, format_size
+from cosched.workflow.model import Task, Variant, Workflow
+
+_BOUNDLESS_BYTES = 1 << 62
+# Of each kind.
+_MOST_SLOTS = 256
+
+
+class Node(Struct, frozen=True, kw_only=True):
+    name: str
+    cores: int
+    memory_mib: int | None = None
+    # The memory of each GPU, where that is known.
+    gpus: tuple[int | None, ...] = ()
+    slowdown: float = 1
+    scratch_mib: float = 10 * 1024
+    bandwidth_mib_s: float = 500
+    serving: bool = True
+
+    def gpus_taken(self, group: Group) -> float:
+        """By one rank. Infinite if it does not fit here."""
+        if group.cores > self.cores or (group.memory_mib or 0) > (self.memory_mib or math.inf):
+            return math.inf
+        if not group.gpus:
+            return 0
+        need_mib = group.gpu_memory_mib or 0
+        able = [size for size in self.gpus if not need_mib or need_mib <= (size or 0)]
+        if len(able) < group.gpus:
+            return math.inf
+        return group.gpus * max(group.gpu_milli / WHOLE_GPU, need_mib / (able[0] or 1))
+
+
+class Store(Struct, frozen=True):
+    name: str
+    capacity_mib: float
+    bandwidth_mib_s: float
+
+
+class Machine(Struct, frozen=True):
+    """One of the paper's virtual machines, or a slot of a node."""
+
+    name: str
+    store: int
+    slowdown: float
+    gpu: bool = False
+    node: Node | None = None
+
+    def variant_of(self, task: Task) -> Variant | None:
+        """None if the task cannot run here."""
+        variant = task.gpu if self.gpu else task.cpu
+        if variant and self.node and self.node.gpus_taken(variant.group) == math.inf:
+            return None
+        return variant
+
+
+class Platform(Struct, frozen=True):
+    machines: tuple[Machine, ...]
+    stores: tuple[Store, ...]
+    # The store that is the cluster's shared file system. It holds what is given, and a copy of
+    # whatever is written, so a file that is planned for it is simply not staged.
+    shared: int | None = None
+    # Every computation and transfer is rounded up to a tick.
+    ticks_per_s: int = 1
+
+    def homes(self, workflow: Workflow) -> dict[str, tuple[int, ...]]:
+        """The stores that hold each given file. With none stated, the first that has room."""
+        if self.shared is not None:
+            return dict.fromkeys(workflow.given, (self.shared,))
+        room = [capacity_bytes(store) for store in self.stores]
+        found = {}
+        for file in sorted(workflow.given.values(), key=lambda file: not file.homes):
+            size = size_bytes(file.size_mib)
+            roomy = [number for number, left in enumerate(room) if left >= size]
+            found[file.id] = file.homes or (roomy[0] if roomy else room.index(max(room)),)
+            for home in found[file.id]:
+                if home >= len(room):
+                    raise BadInputError(
+                        f"file {file.id!r} is on machine {home}, but the machines are numbered "
+                        f"0 to {len(room) - 1}"
+                    )
+                if size > room[home]:
+                    store = self.stores[home]
+                    raise BadInputError(
+                        f"file {file.id!r} ({format_size(file.size_mib)}) exceeds the storage of "
+                        f"machine {home} ({store.name}): {format_size(room[home] / MIB)} of its "
+                        f"{format_size(store.capacity_mib)} are left"
+                    )
+                room[home] -= size
+        return found
+
+
+def size_bytes(size_mib: float) -> int:
+    return math.ceil(size_mib * MIB)
+
+
+def capacity_bytes(store: Store) -> int:
+    return int(min(store.capacity_mib * MIB, _BOUNDLESS_BYTES))
+
+
+def of_nodes(nodes: Sequence[Node], workflow: Workflow) -> Platform:
+    """Cuts nodes into slots for the workflow's average task. Earlier nodes are preferred."""
+    tasks = workflow.tasks.values()
+    shapes = Counter(variant.group for task in tasks for variant in (task.cpu, task.gpu) if variant)
+    homeless = set(shapes)
+    allowed = {
+        gpu: min(_MOST_SLOTS, sum(n for group, n in shapes.items() if bool(group.gpus) == gpu))
+        for gpu in (False, True)
+    }
+    machines: list[Machine] = []
+    stores: list[Store] = []
+    for node in sorted(nodes, key=lambda node: not node.serving):
+        fitting = {group: n for group, n in shapes.items() if node.gpus_taken(group) < math.inf}
+        before = len(machines)
+        for gpu, slots in enumerate(_slots(node, fitting)):
+            # Past the limit, or out of service, a node gets a slot for a task that has no other.
+            rescued = {group for group in fitting if bool(group.gpus) == gpu} & homeless
+            homeless -= rescued
+            for number in range(min(slots, max(allowed[bool(gpu)] * node.serving, bool(rescued)))):
+                name = f"{node.name}/{'gpu' if gpu else 'cpu'}{number}"
+                machines.append(Machine(name, len(stores), node.slowdown, bool(gpu), node))
+                allowed[bool(gpu)] -= 1
+        if len(machines) > before:
+            stores.append(Store(node.name, node.scratch_mib, node.bandwidth_mib_s))
+    shared = Store("shared", math.inf, math.inf)
+    return Platform(tuple(machines), (*stores, shared), shared=len(stores), ticks_per_s=1000)
+
+
+def _slots(node: Node, shapes: Mapping[Group, int]) -> tuple[int, int]:
+    """For CPU tasks and for GPU tasks, which get their cores first."""
+
+    def mean(gpu: bool, need: Callable[[Group], float]) -> float:
+        kind = {group: n for group, n in shapes.items() if bool(group.gpus) == gpu}
+        total = math.fsum(n * group.count * need(group) for group, n in kind.items())
+        return total / max(1, sum(kind.values()))
+
+    def fit(amount: float, need: float) -> int:
+        return max(1, int(amount / need + 1e-9)) if need else 0
+
+    cores, gpu_cores = (mean(gpu, lambda group: group.cores) for gpu in (False, True))
+    on_gpus = min(fit(len(node.gpus), mean(True, node.gpus_taken)), fit(node.cores, gpu_cores))
+    return fit(node.cores - on_gpus * gpu_cores, cores), on_gpus

@@ -1,0 +1,106 @@
+"""cosched workflow run, and cancel."""
+
+import argparse
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from cosched.api.following import NamedJobs
+from cosched.cli.output import printable, say
+from cosched.cli.submit import read_submission
+from cosched.cli.table import align
+from cosched.client import Client
+from cosched.core.errors import BadInputError
+from cosched.core.spec import JobId
+from cosched.core.units import plural
+from cosched.net.views import JobView
+from cosched.workflow.formats import naming, read_workflow
+from cosched.workflow.model import Workflow
+from cosched.workflow.options import planned
+from cosched.workflow.running.ledger import Ledger
+from cosched.workflow.running.submitter import Submitter
+from cosched.workflow.running.survey import Survey, remainder, survey
+from cosched.workflow.running.tags import open_jobs
+from cosched.workflow.running.watch import watch
+from cosched.workflow.site import Site
+
+_SWEEP_WAIT_S = 5
+
+
+def run(options: argparse.Namespace) -> int:
+    client = Client(on_outage=say)
+    site = Site(options.machines, client)
+    workflow = read_workflow(options.file, site.nodes, options.in_flight)
+    if not workflow.path:
+        raise BadInputError(f"{options.file} can be planned, but only a TOML workflow can be run")
+    if options.machines and not site.nodes():
+        raise BadInputError(f"{options.machines} names no nodes; a run takes a TOML file of them")
+    flags = {"--queue": options.queue, "--account": options.account}
+    words = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
+    template = read_submission([*words, "--", "true"])
+    client.ping()
+    ledger = Ledger(workflow.path)
+    if options.dry_run:
+        ledger.check_format()
+    else:
+        ledger.claim()
+    with naming(options.file):
+        found = survey(workflow, ledger, open_jobs(client, workflow.path))
+    if options.dry_run:
+        print("\n".join(_table(workflow, found)))
+        return 0
+
+    total = len(workflow.tasks)
+    say(
+        f"{workflow.name}: {plural(total, 'task')}; {len(found.done)} done, "
+        f"{len(found.adopted)} already submitted, {len(found.due)} to submit"
+    )
+    submitter = Submitter(client, template, ledger, found, options.scratch)
+    try:
+        plan = planned(options, remainder(workflow, found.due), site) if found.due else None
+        _end(client, found.obsolete, "its task has changed")
+        if plan:
+            submitter.submit(workflow, plan)
+        if options.detach:
+            return 0
+        finished = watch(client, ledger, submitter.jobs, len(found.done), total)
+    except KeyboardInterrupt:
+        say("cancelling the workflow's jobs; run it again to go on")
+        cancel(workflow.path)
+        _await_sweeps(client, submitter.sweeps)
+        raise
+    _await_sweeps(client, submitter.sweeps)
+    return 0 if finished else 1
+
+
+def cancel(path: Path) -> None:
+    client = Client(on_outage=say)
+    jobs = [job for _, job in open_jobs(client, path.parent.resolve() / path.name)]
+    if not jobs and not path.exists():
+        raise BadInputError(f"{path} does not exist")
+    _end(client, jobs, "its workflow was stopped")
+    say(f"{plural(len(jobs), 'job')} cancelled")
+
+
+def _end(client: Client, jobs: Sequence[JobView], reason: str) -> None:
+    """Returns once their processes are gone, so that nothing else is writing their outputs."""
+    ids = [JobId.parse(job.id) for job in jobs]
+    client.control("cancel", ids, reason)
+    client.wait(ids)
+
+
+def _await_sweeps(client: Client, sweeps: Sequence[JobId]) -> None:
+    """Briefly: on a busy node they may wait, and they need no one."""
+    with suppress(TimeoutError):
+        list(NamedJobs(client, _SWEEP_WAIT_S, sweeps, tasks_too=False))
+
+
+def _table(workflow: Workflow, found: Survey) -> list[str]:
+    rows = [["TASK", "STATE"]]
+    for task in workflow.tasks:
+        if job := found.adopted.get(task):
+            state = f"{job.state}, as job {job.id}"
+        else:
+            state = f"to run: {found.due[task]}" if task in found.due else "done"
+        rows.append([printable(task), printable(state)])
+    return align(rows, "<<")

@@ -1,0 +1,155 @@
+"""Turns a plan into jobs. Dependencies do the rest, so the runner need not stay."""
+
+import json
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from cosched.cli.output import say
+from cosched.client import Client
+from cosched.core.errors import BadInputError, CoschedError, UnreachableError
+from cosched.core.job import State
+from cosched.core.request import Group, Request
+from cosched.core.spec import MAX_DEPENDENCIES, Dependency, DependencyKind, JobId
+from cosched.core.units import plural
+from cosched.jobscript import Submission
+from cosched.progress import progress
+from cosched.workflow import placeholders
+from cosched.workflow.estimates import job_name
+from cosched.workflow.model import Task, Workflow
+from cosched.workflow.planning.planner import Planned
+from cosched.workflow.running.ledger import Ledger
+from cosched.workflow.running.step import Order
+from cosched.workflow.running.survey import Survey
+
+# Linux limits the length of one argument.
+_ARGUMENT_BYTES = 100_000
+_SWEEP = Group(memory_mib=64)
+_SWEEP_S = 600
+
+
+class Submitter:
+    def __init__(
+        self, client: Client, template: Submission, ledger: Ledger, found: Survey, scratch: Path
+    ) -> None:
+        """`template` has the environment, the queue and the account."""
+        self._client, self._template, self._ledger, self._found = client, template, ledger, found
+        # A folder for each run, so that an old run's sweep cannot take a new run's files.
+        self._scratch = scratch.absolute() / f"cosched-workflow-{os.urandom(8).hex()}"
+        self._using_scratch: dict[str, list[JobId]] = defaultdict(list)
+        self.jobs = {task: JobId.parse(job.id) for task, job in found.adopted.items()}
+        self.sweeps: list[JobId] = []
+
+    def submit(self, workflow: Workflow, planned: Planned) -> None:
+        """In the plan's order, but for tasks whose parents have already failed."""
+        # Children first, so that none outlasts its parent's receipt.
+        for name in reversed(self._found.due):
+            self._ledger.forget(name)
+        try:
+            with progress("Submitting", len(planned.plan.order), "tasks") as tell:
+                for number, task in enumerate(workflow.tasks[name] for name in planned.plan.order):
+                    ahead = [other for other in task.waits_for if other not in self._found.done]
+                    if all(other in self.jobs for other in ahead):
+                        self._submit_task(planned, task, [self.jobs[other] for other in ahead])
+                    tell(number + 1)
+        except CoschedError:
+            if self.jobs:
+                say(f"the {plural(len(self.jobs), 'job')} submitted so far will go on")
+            raise
+        finally:
+            self._sweep(workflow.name)
+
+    def _submit_task(self, planned: Planned, task: Task, after: list[JobId]) -> None:
+        workflow, platform, plan, *_ = planned
+        tag = self._found.tags[task.id]
+        machine = platform.machines[plan.machines[task.id]]
+        variant = machine.variant_of(task)
+        assert variant
+        assert variant.command
+        assert workflow.path
+        reached = placeholders.used(variant.command, {"input": task.inputs, "output": task.outputs})
+        staged = {
+            name: platform.stores[store].name
+            for name in sorted(reached)
+            if (store := plan.stores.get(name)) is not None and store != platform.shared
+        }
+        order = Order(
+            workflow=os.fsencode(workflow.path),
+            task=task.id,
+            recipe=tag.recipe,
+            command=variant.command,
+            inputs=task.inputs,
+            outputs=task.outputs,
+            staged=staged,
+            scratch={node: self._folder_on(node) for node in staged.values()},
+        )
+        spec = replace(
+            self._template.spec,
+            name=job_name(workflow, task)[:255],
+            comment=str(tag),
+            request=Request(groups=(variant.group,)),
+            walltime_s=variant.walltime_s,
+            dependencies=_dependencies("afterok", after),
+            preferred_hosts=(platform.stores[machine.store].name,),
+            # A task starts clean, so it is safe to run again if its node fails.
+            requeue=True,
+            command=os.fsencode(workflow.path),
+            workdir=os.fsencode(self._ledger.workdir),
+            stdout=os.fsencode(self._ledger.log(task.id)).replace(b"%", b"%%"),
+            stderr=None,
+        )
+        try:
+            submitted = self._client.submit(
+                spec, replace(self._template.payload, argv=_argv(order))
+            )
+        except UnreachableError:
+            raise
+        except CoschedError as error:
+            parents = self._client.show(after) if isinstance(error, BadInputError) else []
+            if any(job.state.final and job.state is not State.COMPLETED for job in parents):
+                return
+            raise type(error)(f"task {task.id!r}: {error}") from None
+        self.jobs[task.id] = JobId.parse(submitted.id)
+        for node in order.scratch:
+            self._using_scratch[node].append(self.jobs[task.id])
+
+    def _sweep(self, name: str) -> None:
+        """A small job on each node removes the staged files, however their tasks end."""
+        for node, jobs in self._using_scratch.items():
+            spec = replace(
+                self._template.spec,
+                name=f"{name}.clean-scratch"[:255],
+                request=Request(groups=(replace(_SWEEP, host=node),)),
+                walltime_s=_SWEEP_S,
+                dependencies=_dependencies("afterany", jobs[-MAX_DEPENDENCIES:]),
+                command=b"rm",
+                workdir=b"/",
+                stdout=b"/dev/null",
+                stderr=None,
+            )
+            payload = replace(self._template.payload, argv=(b"rm", b"-rf", self._folder_on(node)))
+            try:
+                self.sweeps.append(JobId.parse(self._client.submit(spec, payload).id))
+            except CoschedError as error:
+                say(f"warning: {os.fsdecode(self._folder_on(node))} will stay on {node}: {error}")
+
+    def _folder_on(self, node: str) -> bytes:
+        # Emulated nodes share one disk.
+        return os.fsencode(f"{self._scratch}-{node}")
+
+
+def _dependencies(kind: DependencyKind, jobs: Iterable[JobId]) -> tuple[Dependency, ...]:
+    return tuple(Dependency(kind, job) for job in jobs)
+
+
+def _argv(order: Order) -> tuple[bytes, ...]:
+    # In ASCII, so that it can be cut anywhere, and reads the same in any locale.
+    text = json.dumps(msgspec.to_builtins(order)).encode()
+    pieces = (text[at : at + _ARGUMENT_BYTES] for at in range(0, len(text), _ARGUMENT_BYTES))
+    # With -P, a file in the workflow's folder cannot stand in for one of Python's modules.
+    return os.fsencode(sys.executable), b"-P", b"-m", Order.__module__.encode(), *pieces

@@ -1,0 +1,40 @@
+"""A job's comment says which task of which workflow it is, and for which version of the task."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from cosched.client import Client
+from cosched.net.views import JobView
+from cosched.workflow.model import Task
+from cosched.workflow.running.ledger import digest
+
+_COMMENT = re.compile(r"workflow=(\w+) recipe=(\w+) request=(\w+) task=(.+)", re.DOTALL)
+
+
+class Tag(NamedTuple):
+    workflow: str
+    recipe: str
+    request: str
+    task: str
+
+    @classmethod
+    def of(cls, path: Path, task: Task, recipe: str) -> "Tag":
+        variants = [v and (v.group, v.walltime_s) for v in (task.cpu, task.gpu)]
+        return cls(_identity(path), recipe, digest([variants, task.paced_by])[:8], task.id)
+
+    def __str__(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self._asdict().items())
+
+
+def open_jobs(client: Client, path: Path) -> list[tuple[Tag, JobView]]:
+    jobs = client.jobs(user=client.ping().caller.user.name)
+    tagged = ((Tag(*found.groups()), job) for job in jobs if (found := _COMMENT.match(job.comment)))
+    identity = _identity(path)
+    return [(tag, job) for tag, job in tagged if tag.workflow == identity and not job.state.final]
+
+
+def _identity(path: Path) -> str:
+    """By its place, so that a copy of the folder is another workflow."""
+    return digest(os.fsencode(path))[:16]

@@ -1,0 +1,67 @@
+"""The machines that a workflow is planned for: a file's, or the cluster's."""
+
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from cosched.cli.output import say
+from cosched.client import Client
+from cosched.core.errors import UnreachableError
+from cosched.core.request import Request
+from cosched.core.spec import JobId, JobSpec
+from cosched.predict.runtime import RuntimePredictor
+from cosched.workflow.estimates import Predict
+from cosched.workflow.formats import read_machines
+from cosched.workflow.formats.machines import live_nodes
+from cosched.workflow.model import Variant, Workflow
+from cosched.workflow.platform import Node, Platform, of_nodes
+
+_HISTORY_S, _MOST_LEARNED = 30 * 86_400, 5000
+
+
+class Site:
+    def __init__(self, machines: Path | None, client: Client | None = None) -> None:
+        """A file's machines are planned for offline, unless a client is given too."""
+        self._path, self._only_planning = machines, client is None
+        self._client = client or (None if machines else Client(on_outage=say))
+
+    @cached_property
+    def machines(self) -> Platform | list[Node]:
+        if self._path:
+            return read_machines(self._path)
+        assert self._client
+        try:
+            return live_nodes(self._client.status())
+        except UnreachableError as error:
+            advice = ". To plan without one, give --machines FILE" * self._only_planning
+            raise UnreachableError(f"{error}{advice}") from None
+
+    def nodes(self) -> Sequence[Node]:
+        return () if isinstance(self.machines, Platform) else self.machines
+
+    def platform(self, workflow: Workflow) -> Platform:
+        machines = self.machines
+        return machines if isinstance(machines, Platform) else of_nodes(machines, workflow)
+
+    def predictor(self, workflow: Workflow) -> Predict | None:
+        """From the user's recent jobs of this workflow, on the cluster."""
+        variants = (v for task in workflow.tasks.values() for v in (task.cpu, task.gpu) if v)
+        if not self._client or all(variant.runtime_s is not None for variant in variants):
+            return None
+        # Without a cluster, this is the error that says what to do.
+        self.nodes()
+        user, learned = self._client.ping().caller.user.name, RuntimePredictor()
+        recent = self._client.briefs(ended_too=True, user=user, since=time.time() - _HISTORY_S)
+        ours = [job for job in recent if job.state.final and job.name.startswith(workflow.name)]
+        jobs, _ = self._client.show_known([JobId.parse(job.id) for job in ours[-_MOST_LEARNED:]])
+        for job in sorted(jobs, key=lambda job: job.ended_at or 0):
+            learned.learn_view(job)
+
+        def predict(name: str, variant: Variant) -> float | None:
+            request = Request(groups=(variant.group,))
+            spec = JobSpec(name=name, request=request, walltime_s=variant.walltime_s)
+            prediction = learned.predict(user, spec)
+            return prediction.runtime_s if prediction else None
+
+        return predict
