@@ -50,6 +50,9 @@ SECTIONS = {
         "down": ("cosched.cli.personal", "stop it"),
         "demo": ("cosched.demo.tour", "run MPI, threaded and GPU jobs side by side"),
     },
+    "Workflows": {
+        "workflow": ("cosched.workflow.command", "plan and run a graph of CPU and GPU tasks"),
+    },
     "Offline": {
         "simulate": ("cosched.cli.simulate", "replay a workload under each policy"),
         "energy": ("cosched.energy.command", "model GPU power; predict time and energy"),
