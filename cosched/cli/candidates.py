@@ -91,6 +91,7 @@ def _values(word: Word, command: str, typed: str) -> Candidates | None:
         "NODE": _nodes,
         "HOSTS": _nodes,
         "QUEUE": _queues,
+        "POLICY": _policies,
     }
     try:
         with _impatient():
@@ -142,3 +143,9 @@ def _queues() -> Candidates:
     from cosched.client import Client
 
     return {queue.name: "the default" * queue.default for queue in Client().site().queues}
+
+
+def _policies() -> Candidates:
+    from cosched.simulate.engine import POLICIES
+
+    return dict.fromkeys(POLICIES, "")

@@ -16,7 +16,7 @@ _STATE_PROGRAM = "cosched_daemon.state_command"
 class Word(NamedTuple):
     """An option, or an operand."""
 
-    # What --help calls its value. Empty for an option that takes none.
+    # The kind of its value, mostly as --help calls it. Empty for an option that takes none.
     value: str
     help: str = ""
     choices: tuple[str, ...] = ()
@@ -83,6 +83,7 @@ def _of_parser(parser: Parser) -> Grammar:
 
 def _word(action: argparse.Action) -> Word:
     name = str(action.metavar or action.dest.upper())
+    name = action.dest.upper() if name == "NAME" else name
     return Word(
         "" if action.nargs == 0 else name,
         (action.help or "").replace("%%", "%").replace("%(default)s", str(action.default)),

@@ -71,6 +71,7 @@ def here(shared, monkeypatch):
         ("node dr", "drain"),
         ("node drain --rea", "--reason"),
         ("node drain node1 n", "node1 node2"),
+        ("simulate --policy s", "shared static"),
         ("check m", "mpi"),
         ("state copy --to ''", "postgres sqlite"),
         ("state backup ''", None),
