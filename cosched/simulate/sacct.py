@@ -120,7 +120,7 @@ def _run(row: Row, job_id: str, hardware: dict[str, Hardware]) -> Run:
     cells = row.cells
     if not job_id[:1].isdigit():
         raise row.error(f"{quoted(job_id)} is not a job's id")
-    word = cells.get("state", "").partition(" ")[0]
+    word = cells.get("state", "").partition(" ")[0].upper()
     state = _STATES.get(word, State.FAILED)
     submitted_at, started_at = _moment(row, "submit"), _moment(row, "start")
     if submitted_at is None:

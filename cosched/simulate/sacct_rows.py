@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from cosched.simulate.rows import Row
+from cosched.simulate.rows import Row, Table
 from cosched.simulate.source import Source
 
 _ID_COLUMNS = {"jobid", "jobidraw"}
@@ -46,9 +46,9 @@ def find_header(source: Source) -> Header | None:
     """The delimiter is blank for sacct's aligned output, whose cells are cut short."""
     lines = source.text.split("\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES]
     for number, line in enumerate(lines, 1):
-        if match := re.match(r" *[A-Za-z]+([^A-Za-z]+)", line[:100]):
-            delimiter = match[1].strip(" ")
-            columns = [name.strip().lower() for name in line.split(delimiter or None)]
+        if match := re.match(r'[ "]*[A-Za-z]+([^A-Za-z]+)', line[:100]):
+            delimiter = match[1].strip(' "')
+            columns = [name.strip(' "').lower() for name in line.split(delimiter or None)]
             if _ID_COLUMNS.intersection(columns) and _TELLING_COLUMNS.intersection(columns):
                 return Header(number, line, delimiter, columns)
     return None
@@ -56,9 +56,13 @@ def find_header(source: Source) -> Header | None:
 
 def read_rows(source: Source, header: Header) -> Iterator[Row]:
     columns, delimiter = header.columns, header.delimiter
+    if delimiter == "," or ('"' in header.text and len(delimiter) == 1):
+        # A spreadsheet has saved it, with quotes.
+        yield from Table(source, header.line, delimiter, columns).rows([*filter(None, columns)])
+        return
     lines = enumerate(source.text.split("\n")[header.line :], header.line + 1)
     for number, line in lines:
-        if not line.strip() or line == header.text:
+        if not line.strip(f" \t{delimiter}") or line == header.text:
             continue
         cells: Sequence[str] | None = line.split(delimiter)
         found = len(line.split(delimiter))
@@ -71,7 +75,7 @@ def read_rows(source: Source, header: Header) -> Iterator[Row]:
             raise source.error(
                 f"the header has {len(columns)} columns, but this row has {found}", number
             )
-        yield Row(source, number, dict(zip(columns, cells, strict=True)))
+        yield Row(source, number, dict(zip(columns, map(str.strip, cells), strict=True)))
 
 
 def _mend(cells: list[str], columns: list[str], delimiter: str) -> tuple[str, ...] | None:

@@ -1,6 +1,8 @@
 """Slurm's and PBS's accounting, in the forms that their manuals and sites' logs show."""
 
+import csv
 import gzip
+import io
 import json
 import time
 
@@ -116,6 +118,14 @@ def test_without_a_node_list_stranding_is_unknown(tmp_path):
     report = make(Order(files=[tmp_path / "log"], nodes=tmp_path / "nodes", replays="none"), T0)[0]
     assert (report.core_use, report.stranded_gpu_hours) == (0.5, None)
     assert {step.gpus_stranded for step in report.timeline} == {None}
+
+
+@pytest.mark.parametrize(("delimiter", "quoting"), [(",", csv.QUOTE_MINIMAL), (";", csv.QUOTE_ALL)])
+def test_it_may_have_been_through_a_spreadsheet(delimiter, quoting):
+    line, saved = row(tres="cpu=4,gres/gpu=1,mem=1G", nodes="g1"), io.StringIO()
+    writer = csv.writer(saved, delimiter=delimiter, quoting=quoting, lineterminator="\n")
+    writer.writerows([HEADER.split("|"), line.split("|")])
+    assert slurm(header=saved.getvalue()) == slurm(line)
 
 
 def test_a_running_job_lasts_to_the_end_of_the_log():
