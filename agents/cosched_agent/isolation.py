@@ -6,6 +6,7 @@ The unit keeps jobs out of the agent's service, so that restarting the agent lea
 
 import os
 import subprocess
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import get_args
@@ -55,6 +56,14 @@ class Isolation:
             gpus="device rules" if "devices" in self.parents and not emulated else "environment",
             fillers="idle priority" if "cpu" in self.parents else "declined",
         )
+
+    def remove_leftovers(self, prefix: str, in_use: Collection[str]) -> None:
+        """The empty groups that a spare supervisor had kept when it was killed."""
+        for _, parent in self.parents.values():
+            for group in Path(parent).glob(f"{prefix}*"):
+                if group.name.removeprefix(prefix) not in in_use:
+                    with suppress(OSError):
+                        group.rmdir()
 
     def shelter(self, pid: int) -> None:
         for folder in self._shelters:

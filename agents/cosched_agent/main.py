@@ -18,7 +18,8 @@ from cosched_agent.energy.limits import with_power_ranges
 from cosched_agent.energy.meter import energy_meter
 from cosched_agent.isolation import Isolation
 from cosched_agent.machine import discover
-from cosched_agent.planning import Planner
+from cosched_agent.mpi import SharedHostFiles
+from cosched_agent.planning import Planner, partition_prefix
 from cosched_agent.reloading import AgentReloader
 from cosched_agent.runner import Runner
 from cosched_agent.spool import Spool
@@ -35,6 +36,7 @@ def serve(config: Path) -> None:
     loop = Loop()
     spool = Spool(settings.spool_dir)
     isolation = Isolation(settings.jobs_unit)
+    isolation.remove_leftovers(partition_prefix(spool), set(map(str, spool.attempts())))
     machine = with_power_ranges(discover(settings), settings)
     for feature, obstacle in isolation.obstacles.items():
         log.warning("no %s cgroup: %s", feature, obstacle)
@@ -47,7 +49,7 @@ def serve(config: Path) -> None:
         " (emulated)" if hardware.emulated else "",
     )
     with ExitStack() as stack:
-        supervisors = stack.enter_context(closing(Supervisors(isolation.shelter)))
+        supervisors = stack.enter_context(closing(Supervisors(isolation.shelter, spool.scratch)))
         uplink = stack.enter_context(closing(Uplink.of(settings, key)))
         relay = stack.enter_context(closing(Relay(settings.socket, uplink)))
         telemetry = Telemetry(machine, spool.folder)
@@ -57,7 +59,7 @@ def serve(config: Path) -> None:
             takes_fillers="cpu" in isolation.parents,
             foreign_tolerance_mib=int(settings.foreign_gpu_memory),
         )
-        planner = Planner(settings, machine, isolation.parents, spool)
+        planner = Planner(settings, machine, isolation.parents, spool, SharedHostFiles(spool.hosts))
         if energy := energy_meter(settings, machine, spool, telemetry):
             stack.callback(energy.close)
         runner = Runner(spool, supervisors, planner, telemetry, steward, uplink.send, energy)

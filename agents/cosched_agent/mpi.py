@@ -1,7 +1,10 @@
 """What makes a bare `mpirun` start the job's ranks through the agents, with no ssh."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+
+from cosched.files import write_atomically
 
 _HYDRA_HOSTS = "hosts.hydra"
 _OPEN_MPI_HOSTS = "hosts.openmpi"
@@ -30,7 +33,27 @@ def host_files(slots: Sequence[tuple[str, int]]) -> dict[str, str]:
     }
 
 
-def launch_variables(folder: Path, launcher: Path) -> dict[str, str]:
+class SharedHostFiles:
+    """Those of jobs on this node alone. They differ only in the count, so each is written once."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._written: dict[tuple[str, int], str] = {}
+
+    def folder_for(self, slot: tuple[str, int]) -> str | None:
+        """None if they cannot be written."""
+        if slot not in self._written:
+            with suppress(OSError):
+                folder = self._folder / f"{slot[0]}-{slot[1]}"
+                folder.mkdir(exist_ok=True)
+                folder.chmod(0o711)
+                for name, text in host_files([slot]).items():
+                    write_atomically(folder / name, text, 0o444)
+                self._written[slot] = str(folder)
+        return self._written.get(slot)
+
+
+def launch_variables(folder: str, launcher: str) -> dict[str, str]:
     """For MPICH (HYDRA), Open MPI 4 (OMPI) and Open MPI 5 (PRTE).
 
     Other schedulers' components are switched off, or PBS_ and SLURM_ variables would select them.
@@ -42,22 +65,22 @@ def launch_variables(folder: Path, launcher: Path) -> dict[str, str]:
         "HYDRA_RMK": "user",
         "HYDRA_ENV": "none",
         "HYDRA_LAUNCHER": "rsh",
-        "HYDRA_LAUNCHER_EXEC": str(launcher),
-        "HYDRA_HOST_FILE": str(folder / _HYDRA_HOSTS),
+        "HYDRA_LAUNCHER_EXEC": launcher,
+        "HYDRA_HOST_FILE": f"{folder}/{_HYDRA_HOSTS}",
         "OMPI_MCA_plm": "rsh",
         "OMPI_MCA_ras": "^slurm,tm,gridengine",
         "OMPI_MCA_ess": "^slurm,tm",
-        "OMPI_MCA_plm_rsh_agent": str(launcher),
+        "OMPI_MCA_plm_rsh_agent": launcher,
         "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
-        "OMPI_MCA_orte_default_hostfile": str(folder / _OPEN_MPI_HOSTS),
+        "OMPI_MCA_orte_default_hostfile": f"{folder}/{_OPEN_MPI_HOSTS}",
         "OMPI_MCA_orte_keep_fqdn_hostnames": "1",
         "OMPI_MCA_hwloc_base_binding_policy": "none",
         "PRTE_MCA_plm": "ssh",
         "PRTE_MCA_ras": "^slurm,pbs",
         "PRTE_MCA_ess": "^slurm",
-        "PRTE_MCA_plm_ssh_agent": str(launcher),
+        "PRTE_MCA_plm_ssh_agent": launcher,
         "PRTE_MCA_plm_ssh_no_tree_spawn": "1",
-        "PRTE_MCA_prte_default_hostfile": str(folder / _OPEN_MPI_HOSTS),
+        "PRTE_MCA_prte_default_hostfile": f"{folder}/{_OPEN_MPI_HOSTS}",
         "PRTE_MCA_prte_keep_fqdn_hostnames": "1",
         "PRTE_MCA_hwloc_default_binding_policy": "none",
     }

@@ -2,7 +2,6 @@
 
 import json
 import os
-import secrets
 import shlex
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -42,12 +41,18 @@ _LOOPBACK = "127."
 
 class Planner:
     def __init__(
-        self, settings: AgentSettings, machine: Machine, parents: Parents, spool: Spool
+        self,
+        settings: AgentSettings,
+        machine: Machine,
+        parents: Parents,
+        spool: Spool,
+        shared_hosts: mpi.SharedHostFiles | None = None,
     ) -> None:
         self._settings = settings
         self.machine = machine
         self._parents = parents
         self._spool = spool
+        self._shared_hosts = shared_hosts
 
     def reconfigure(self, settings: AgentSettings) -> None:
         self._settings = settings
@@ -77,24 +82,30 @@ class Planner:
         spec, task_id = order.spec, order.attempt.task
         share, payload = self.share_of(order), self._accept(order)
         head, head_name = share is order.shares[0], order.shares[0].node
-        partition = f"cosched-{self._spool.identity.spool_id}-{order.attempt}"
+        partition = f"{partition_prefix(self._spool)}{order.attempt}"
         # Unguessable, so that no other user can put something at the path first.
-        tmpdir = self._settings.tmp_dir / f"cosched-{task_id}-{secrets.token_hex(4)}"
-        node_variables = self._node_variables(order, share)
-        node_variables |= {"TMPDIR": str(tmpdir), MARKER: partition}
+        tmpdir = os.path.join(self._settings.tmp_dir, f"cosched-{task_id}-{os.urandom(4).hex()}")
+        folder = self._spool.folder(order.attempt)
+        node_variables = self._node_variables(share, str(folder))
+        node_variables |= {"TMPDIR": tmpdir, MARKER: partition}
         # No MPI takes an emulated node's address for its own machine, as it does a host name.
         alone = len(order.shares) == 1 and order.addresses[0].startswith(_LOOPBACK)
         hosts = ["localhost"] if alone else order.addresses
         slots = [(host, s.ranks) for host, s in zip(hosts, order.shares, strict=True)]
-        files = mpi.host_files(slots)
+        shared = None
+        # Another address is the daemon's text, which must not become a path.
+        if self._shared_hosts and hosts in (["localhost"], [self._settings.address or share.node]):
+            shared = self._shared_hosts.folder_for(slots[0])
+        files = {} if shared else mpi.host_files(slots)
         files[_NODEFILE] = "".join(f"{host}\n" * ranks for host, ranks in slots)
-        folder = self._spool.folder(order.attempt)
         renumbers = "devices" in self._parents and not self.machine.hardware.emulated
         foreign = dialects.provide(order, share, payload, folder, node_variables, slots, renumbers)
         files |= foreign.files
-        claim = Claim(
-            partition=partition, parents=self._parents, tmpdir=str(tmpdir), uid=order.owner.uid
-        )
+        denied, parents = self.machine.denied_devices(share), self._parents
+        if not denied and len(parents) > 1:
+            # On v1 it would be one more group to make, with no rule in it.
+            parents = {feature: at for feature, at in parents.items() if feature != "devices"}
+        claim = Claim(partition=partition, parents=parents, tmpdir=tmpdir, uid=order.owner.uid)
         if epilog := self._hook(self._settings.epilog, order, node_variables):
             claim["epilog"] = epilog
         prolog = self._hook(self._settings.prolog, order, node_variables)
@@ -104,13 +115,13 @@ class Planner:
             node_variables |= (
                 mps.limits(pipe_dir, share, hardware) if resident.mps else mps.bypass(folder)
             )
-        launcher, links = self._spool.launcher, {}
-        if shlex.quote(str(launcher)) != str(launcher) or ":" in str(launcher):
+        launcher, links = str(self._spool.launcher), {}
+        if shlex.quote(launcher) != launcher or ":" in launcher:
             # Launchers split this path at spaces and colons, and hand it to a shell unquoted.
-            launcher = tmpdir / f".{launcher.name}"
-            links[str(launcher)] = str(self._spool.launcher)
+            launcher = f"{tmpdir}/.{self._spool.launcher.name}"
+            links[launcher] = str(self._spool.launcher)
         facts = _job_variables(order) | foreign.job_variables
-        facts |= mpi.launch_variables(folder, launcher)
+        facts |= mpi.launch_variables(shared or str(folder), launcher)
         defaults = _defaults(order, node_variables, hosts[0], resident.port)
         files[_VARIABLES] = json.dumps({"job": defaults | facts, "node": node_variables})
         warning = spec.warning_signal
@@ -120,7 +131,7 @@ class Planner:
             limits=Limits(
                 cpus=self.machine.cpus(share.cores),
                 memory_bytes=share.memory_mib * MIB,
-                denied_devices=self.machine.denied_devices(share),
+                denied_devices=denied,
                 filling=share.filling,
             ),
             label=str(task_id),
@@ -159,8 +170,7 @@ class Planner:
         except msgspec.DecodeError:
             raise LaunchError("user_fault", "the job's stored script is damaged") from None
 
-    def _node_variables(self, order: LaunchOrder, share: Share) -> dict[str, str]:
-        folder = self._spool.folder(order.attempt)
+    def _node_variables(self, share: Share, folder: str) -> dict[str, str]:
         visible = self.machine.cuda_visible_devices(share, "devices" in self._parents)
         return {
             "COSCHED_NODE": share.node,
@@ -168,10 +178,10 @@ class Planner:
             "COSCHED_GPUS": ",".join(share.gpu_milli),
             "COSCHED_DEVICES": ",".join(device.id for device in share.devices),
             "COSCHED_MEMORY_MIB": str(share.memory_mib),
-            "COSCHED_NODEFILE": str(folder / _NODEFILE),
+            "COSCHED_NODEFILE": f"{folder}/{_NODEFILE}",
             "COSCHED_SOCKET": str(self._settings.socket),
             "COSCHED_LAUNCHER": str(self._spool.launcher),
-            "COSCHED_PROGRESS_FILE": str(folder / PROGRESS),
+            "COSCHED_PROGRESS_FILE": f"{folder}/{PROGRESS}",
             THREADS: str(share.threads_per_rank),
             "CUDA_VISIBLE_DEVICES": visible,
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
@@ -195,6 +205,10 @@ class Planner:
         return Hook(
             path=as_text(bytes(path)), timeout_s=timeout_s, environment=_as_texts(variables)
         )
+
+
+def partition_prefix(spool: Spool) -> str:
+    return f"cosched-{spool.identity.spool_id}-"
 
 
 def _defaults(
@@ -235,6 +249,8 @@ def _job_variables(order: LaunchOrder) -> dict[str, str]:
 
 
 def _as_texts(values: Mapping[str, str]) -> dict[str, str]:
+    if "".join(values.values()).isascii():
+        return dict(values)
     return {name: as_text(_encoded(value)) for name, value in values.items()}
 
 

@@ -1,6 +1,6 @@
 """A port for each job, so that jobs on one node do not meet at PyTorch's default rendezvous."""
 
-import secrets
+import os
 import socket
 from collections.abc import Container
 
@@ -11,7 +11,7 @@ _TRIES = 100
 
 def choose_port(taken: Container[int | None]) -> int:
     for _ in range(_TRIES):
-        port = secrets.choice(_PORTS)
+        port = _PORTS[int.from_bytes(os.urandom(4)) % len(_PORTS)]
         if port not in taken and _is_free(port):
             break
     return port

@@ -6,6 +6,7 @@ import secrets
 import shlex
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +23,7 @@ FORMAT = 1
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 # Jobs reach their own files by name, and can list nobody's.
 _PASS_THROUGH = 0o711
+_CLEANERS = 4
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -35,12 +37,23 @@ class Spool:
     def __init__(self, path: Path) -> None:
         self._attempts = path / "attempts"
         self._identity_file = path / "identity"
+        # What is found here at the start is of no more use.
+        self.scratch = path / "scratch"
+        self.hosts = path / "hosts"
         self.launcher = path / "bin" / "cosched-launch"
         for folder in (path, self._attempts, self.launcher.parent):
             folder.mkdir(parents=True, exist_ok=True)
             folder.chmod(_PASS_THROUGH)
         hold_pid_file(path / "lock", "an agent with this spool")
         self.identity = self._read_identity()
+        self._cleaners = ThreadPoolExecutor(_CLEANERS)
+        # On a full disk the agent does without these two.
+        with suppress(OSError):
+            self.hosts.mkdir(exist_ok=True)
+            self.hosts.chmod(_PASS_THROUGH)
+            self.scratch.mkdir(0o700, exist_ok=True)
+            for left in self.scratch.iterdir():
+                self._cleaners.submit(_remove, str(left))
         # -E and -P, since a job's PYTHONPATH and directory are meant for its own Python.
         python = f"{shlex.quote(sys.executable)} -E -P"
         write_atomically(
@@ -61,8 +74,8 @@ class Spool:
         return self._attempts / str(attempt)
 
     def make_folder(self, attempt: AttemptId) -> None:
-        self.folder(attempt).mkdir()
-        self.folder(attempt).chmod(_PASS_THROUGH)
+        os.mkdir(folder := f"{self._attempts}/{attempt}")
+        os.chmod(folder, _PASS_THROUGH)
 
     def attempts(self) -> list[AttemptId]:
         found = []
@@ -74,11 +87,20 @@ class Spool:
         return found
 
     def discard(self, attempt: AttemptId) -> None:
-        # First, or a crash could leave a claim with no exit, which would be swept and get a
-        # second epilog.
-        with suppress(OSError):
-            (self.folder(attempt) / CLAIM).unlink()
-        shutil.rmtree(self.folder(attempt), ignore_errors=True)
+        """It goes whole, or a crash could leave a claim with no exit, to get a second epilog.
+
+        Freeing its blocks may wait for the disk, so that is left to other threads.
+        """
+        folder, aside = f"{self._attempts}/{attempt}", f"{self.scratch}/{os.urandom(8).hex()}"
+        try:
+            os.rename(folder, aside)
+        except OSError:
+            # A full disk has no room even for the new name.
+            with suppress(OSError):
+                os.unlink(f"{folder}/{CLAIM}")
+            shutil.rmtree(folder, ignore_errors=True)
+        else:
+            self._cleaners.submit(_remove, aside)
 
     def _read_identity(self) -> Identity:
         path = self._identity_file
@@ -95,3 +117,14 @@ class Spool:
 
     def _write_identity(self, identity: Identity) -> None:
         write_atomically(self._identity_file, msgspec.json.encode(identity).decode() + "\n")
+
+
+def _remove(path: str) -> None:
+    try:
+        for name in os.listdir(path):
+            os.unlink(f"{path}/{name}")
+        os.rmdir(path)
+    except NotADirectoryError:
+        os.unlink(path)
+    except OSError:
+        shutil.rmtree(path, ignore_errors=True)

@@ -1,7 +1,7 @@
 """The agent's connections to supervisors.
 
 The agent binds an attempt's socket itself and hands it over. So the socket answers exactly as
-long as a supervisor exists or is on its way, and no pid is ever stored.
+long as the attempt has a supervisor, or one on its way, and no pid is ever stored.
 """
 
 import selectors
@@ -15,6 +15,7 @@ from typing import Any
 
 from cosched.core.attempt import AttemptId
 from cosched.net.framing import socket_address
+from cosched_agent.spares import Spares
 from cosched_agent.supervisor.channel import Channel
 from cosched_agent.supervisor.plan import CONTROL
 
@@ -22,17 +23,84 @@ _FORKER_TIMEOUT_S = 10
 
 
 class Supervisors:
-    def __init__(self, shelter: Callable[[int], None]) -> None:
-        """`shelter` moves a pid to where its children survive a restart of the agent."""
+    def __init__(self, shelter: Callable[[int], None], scratch: Path | None = None) -> None:
+        """`shelter` moves a pid to where its children survive a restart of the agent.
+
+        With `scratch`, a folder beside the attempts', a supervisor may serve several in turn.
+        """
         self._shelter = shelter
         self._channels: dict[AttemptId, Channel] = {}
         self._selector = selectors.EpollSelector()
+        self._spares = Spares(scratch)
         self._start_forker()
 
     def fileno(self) -> int:
         return self._selector.fileno()
 
-    def start(self, attempt: AttemptId, folder: Path, first_message: Mapping[str, object]) -> None:
+    def start(self, attempt: AttemptId, folder: Path, first_message: Mapping[str, Any]) -> None:
+        plan, control = first_message.get("plan"), f"{folder}/{CONTROL}"
+        if plan and (spare := self._spares.take(attempt, plan["claim"]["uid"], control)):
+            self._listen_to(attempt, spare)
+            first_message = {**first_message, "folder": str(folder)}
+        else:
+            self._fork(attempt, folder)
+            if plan:
+                self._spares.enrol(attempt, plan["claim"]["uid"], control, self._channels[attempt])
+        self.send(attempt, first_message)
+
+    def adopt(self, attempt: AttemptId, folder: Path) -> bool:
+        """False if the attempt has no supervisor."""
+        stream = socket.socket(socket.AF_UNIX)
+        stream.settimeout(_FORKER_TIMEOUT_S)
+        try:
+            with socket_address(folder / CONTROL) as address:
+                stream.connect(address)
+        except (ConnectionRefusedError, FileNotFoundError):
+            stream.close()
+            return False
+        self._listen_to(attempt, Channel(stream))
+        return True
+
+    def send(self, attempt: AttemptId, message: Mapping[str, object]) -> bool:
+        channel = self._channels.get(attempt)
+        if channel:
+            channel.send(message)
+            self._watch(attempt, channel)
+        return channel is not None
+
+    def receive(self) -> list[tuple[AttemptId, dict[str, Any] | None]]:
+        """None stands for the end of a supervisor."""
+        events: list[tuple[AttemptId, dict[str, Any] | None]] = []
+        for key, _ in self._selector.select(0):
+            attempt = key.data
+            channel = self._channels[attempt]
+            channel.flush()
+            messages = channel.receive()
+            events += [(attempt, message) for message in messages]
+            if channel.ended:
+                self.abandon(attempt)
+                events.append((attempt, None))
+            elif messages and messages[-1].get("spare") and self._spares.keep(attempt):
+                self._selector.unregister(self._channels.pop(attempt).stream)
+            else:
+                self._watch(attempt, channel)
+        self._spares.dismiss()
+        return events
+
+    def abandon(self, attempt: AttemptId) -> None:
+        if channel := self._channels.pop(attempt, None):
+            self._selector.unregister(channel.stream)
+            channel.stream.close()
+            self._spares.strike_off(attempt)
+
+    def close(self) -> None:
+        """The supervisors run on."""
+        self._spares.close()
+        self._requests.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._forker.wait(_FORKER_TIMEOUT_S)
+
+    def _fork(self, attempt: AttemptId, folder: Path) -> None:
         if self._forker.poll() is not None:
             self._requests.close()
             self._start_forker()
@@ -51,53 +119,10 @@ class Supervisors:
             except OSError:
                 self.abandon(attempt)
                 raise
-        self.send(attempt, first_message)
 
-    def adopt(self, attempt: AttemptId, folder: Path) -> bool:
-        """False if the attempt has no supervisor."""
-        stream = socket.socket(socket.AF_UNIX)
-        stream.settimeout(_FORKER_TIMEOUT_S)
-        try:
-            with socket_address(folder / CONTROL) as address:
-                stream.connect(address)
-        except (ConnectionRefusedError, FileNotFoundError):
-            stream.close()
-            return False
-        self._channels[attempt] = Channel(stream)
-        self._selector.register(stream, selectors.EVENT_READ, attempt)
-        return True
-
-    def send(self, attempt: AttemptId, message: Mapping[str, object]) -> bool:
-        channel = self._channels.get(attempt)
-        if channel:
-            channel.send(message)
-            self._watch(attempt, channel)
-        return channel is not None
-
-    def receive(self) -> list[tuple[AttemptId, dict[str, Any] | None]]:
-        """None stands for the end of a supervisor."""
-        events: list[tuple[AttemptId, dict[str, Any] | None]] = []
-        for key, _ in self._selector.select(0):
-            attempt = key.data
-            channel = self._channels[attempt]
-            channel.flush()
-            events += [(attempt, message) for message in channel.receive()]
-            self._watch(attempt, channel)
-            if channel.ended:
-                self.abandon(attempt)
-                events.append((attempt, None))
-        return events
-
-    def abandon(self, attempt: AttemptId) -> None:
-        if channel := self._channels.pop(attempt, None):
-            self._selector.unregister(channel.stream)
-            channel.stream.close()
-
-    def close(self) -> None:
-        """The supervisors run on."""
-        self._requests.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._forker.wait(_FORKER_TIMEOUT_S)
+    def _listen_to(self, attempt: AttemptId, channel: Channel) -> None:
+        self._channels[attempt] = channel
+        self._selector.register(channel.stream, selectors.EVENT_READ, attempt)
 
     def _watch(self, attempt: AttemptId, channel: Channel) -> None:
         events = selectors.EVENT_READ | (selectors.EVENT_WRITE if channel.unsent else 0)

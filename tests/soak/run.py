@@ -120,8 +120,9 @@ def _settled(site):
     readings = [None]
 
     def repeats():
-        readings.append(verdict.holdings(site))
-        return readings[-3:] == readings[-1:] * 3
+        readings.append(held := verdict.holdings(site))
+        # A spare supervisor stays for a moment.
+        return readings[-3:] == [held] * 3 and "cosched-super" not in held["processes"]
 
     eventually(repeats, "a steady idle cluster")
     return readings[-1]

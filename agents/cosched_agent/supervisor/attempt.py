@@ -7,7 +7,6 @@ to end stands.
 import json
 import math
 import os
-import resource
 import select
 import signal
 import time
@@ -27,22 +26,27 @@ from cosched_agent.supervisor.plan import (
     Exit,
     Plan,
     as_bytes,
+    write_file,
 )
 from cosched_agent.supervisor.spawn import Child, main_command, spawn, step_command
 from cosched_agent.supervisor.steps import Steps
 
 # For a filler that is in a job's way, and for what a script leaves running when it exits.
 _SHORT_GRACE_S = 2
+_FIRST_CHECK_S = 0.03
 _MIB = 1 << 20
 
 
 class Attempt:
-    def __init__(self, control: Control, folder: str, plan: Plan) -> None:
+    def __init__(
+        self, control: Control, folder: str, plan: Plan, earlier: Partition | None
+    ) -> None:
+        """`earlier` is the partition of this supervisor's last attempt."""
         self._control = control
         self._folder = folder
         self._plan = plan
-        self._partition = Partition(plan["claim"]["parents"], plan["claim"]["partition"])
-        self._freezer = Freezer(self._partition, self._members)
+        self.partition = Partition(plan["claim"]["parents"], plan["claim"]["partition"], earlier)
+        self._freezer = Freezer(self.partition, self._members)
         self._assignment = 0
         self._main: Child | None = None
         self._steps = Steps(control.send)
@@ -51,16 +55,19 @@ class Attempt:
         self._starved = False
         self._kill_at = self._check_at = self._paused_until = math.inf
         self._advice = ""
+        self._announced = True
         self._verdict: tuple[str, str] | None = None
         self._exit_code: int | None = None
         self._peak_bytes = 0
+        # Of any one process that has been reaped.
+        self._largest_bytes = 0
 
-    def run(self, messages: list[dict[str, Any]]) -> None:
+    def run(self, messages: list[dict[str, Any]]) -> Exit:
         claim = self._plan["claim"]
         cpu_s, fault = 0.0, ""
         try:
             self._claim()
-            self._control.announce(**self._plan["brief"])
+            self._control.remember(**self._plan["brief"])
             self._owner = Owner.verified(claim["uid"], self._plan["user"])
         except LaunchError as error:
             self._verdict = error.cause, str(error)
@@ -75,7 +82,7 @@ class Attempt:
             cpu_s, ended_at = cpu_s + reaped_cpu_s(), time.time()
             fault = hooks.run_epilog(claim, self._control.wait, cause, self._exit_code)
         assert self._verdict is not None
-        record = Exit(
+        return Exit(
             cause=self._verdict[0],
             exit_code=self._exit_code,
             message=self._verdict[1],
@@ -84,7 +91,6 @@ class Attempt:
             ended_at=ended_at,
             fault=fault,
         )
-        cleanup.record_exit(self._control, self._folder, record)
 
     def _claim(self) -> None:
         """A full spool is the node's fault. Someone else's claim ends this supervisor."""
@@ -98,6 +104,9 @@ class Attempt:
     def _run_prolog(self, messages: list[dict[str, Any]]) -> None:
         """What the agent says meanwhile is added to `messages`."""
         if prolog := self._plan["prolog"]:
+            self._control.announce()
+            # Or a service that it starts would be taken for part of the job.
+            kernel.set_subreaper(False)
             failure = hooks.run("prolog", prolog, lambda s: messages.extend(self._control.wait(s)))
             if stop := next((message for message in messages if "stop" in message), None):
                 self._end("stopped", stop["stop"], 0)
@@ -107,29 +116,35 @@ class Attempt:
     def _start(self) -> None:
         plan = self._plan
         try:
-            kernel.become_subreaper()
+            kernel.set_subreaper(True)
             for name, text in plan["files"].items():
                 self._write(name, text, 0o644)
             if plan["script"] is not None:
                 self._owner.give(self._write(SCRIPT, plan["script"], 0o500))
             self._owner.give(self._write(PROGRESS, "", 0o600))
             self._owner.make_folder(plan["claim"]["tmpdir"], plan["links"])
-            self._partition.create(plan["limits"])
+            self.partition.create(plan["limits"])
             if plan["head"]:
                 command = main_command(plan, self._owner, self._folder)
-                self._main = spawn(command, plan, self._owner, self._partition)
+                self._main = spawn(command, plan, self._owner, self.partition)
                 self._start_clock()
         except OSError as error:
             self._end("node_fault", f"cannot prepare the job: {error}", 0)
         else:
-            self._control.announce(phase="running")
+            self._control.remember(phase="running")
+            # The head waits for the other nodes' word. Its own can wait for its first check, and
+            # so a job of a few milliseconds is reported once.
+            self._announced = not plan["head"]
+            if self._announced:
+                self._control.announce()
 
     def _start_clock(self) -> None:
         """Away from the head it starts with the first step, so the head's runs out first."""
         if self._clock.started is None:
             warning = self._plan["warning"] if self._plan["head"] else None
-            self._check_at = time.monotonic()
-            self._clock.start(self._check_at, self._plan["walltime_s"], warning and warning[1])
+            now = time.monotonic()
+            self._check_at = now + _FIRST_CHECK_S
+            self._clock.start(now, self._plan["walltime_s"], warning and warning[1])
             self._begin_stretch()
 
     def _watch(self, messages: list[dict[str, Any]]) -> None:
@@ -146,6 +161,9 @@ class Attempt:
                 self._keep_time(now)
             if now >= self._check_at:
                 self._check_limits(now)
+                if not self._announced:
+                    self._announced = True
+                    self._control.announce()
             if self._verdict and (now >= self._kill_at or not self._reap()):
                 return
             clock = math.inf if self._freezer.frozen else self._clock.due
@@ -177,7 +195,7 @@ class Attempt:
             self._freeze(message["reason"])
             if (cpus := message["cpus"]) is not None:
                 self._plan["limits"]["filling"] = filling = message.get("filling", False)
-                self._partition.set_priority(len(cpus), filling=filling)
+                self.partition.set_priority(len(cpus), filling=filling)
                 self._thaw(cpus)
             self._control.announce(**message.get("brief", {}), paused=False)
         self._control.announce(assigned=self._assignment)
@@ -195,7 +213,7 @@ class Attempt:
             self._control.announce(paused=False)
 
     def _freeze(self, reason: str) -> None:
-        if self._main:
+        if self._main and self._main.report is not None:
             # Until its exec, the job's first process is still settling on its first cores.
             select.select([self._main.report], [], [], 1)
         if not self._freezer.frozen:
@@ -249,8 +267,8 @@ class Attempt:
     def _check_limits(self, now: float) -> None:
         """Without cgroups this is the enforcement, so it looks often while the job is young."""
         limits = self._plan["limits"]
-        has_memory = self._partition.enforces("memory")
-        has_cpuset = self._partition.enforces("cpuset")
+        has_memory = self.partition.enforces("memory")
+        has_cpuset = self.partition.enforces("cpuset")
         young = now - (self._clock.started or now) < 10
         self._check_at = now + (0.1 if young and not has_memory else 1)
         pids = set() if has_memory and has_cpuset else self._members()
@@ -269,12 +287,12 @@ class Attempt:
             self._out_of_memory()
 
     def _check_oom(self) -> None:
-        if self._partition.oom_killed():
+        if self.partition.oom_killed():
             self._out_of_memory()
 
     def _out_of_memory(self) -> None:
         limit_bytes = self._plan["limits"]["memory_bytes"]
-        peak_bytes = self._partition.peak_memory_bytes() or self._peak_bytes or limit_bytes
+        peak_bytes = self.partition.peak_memory_bytes() or self._peak_bytes or limit_bytes
         sizes = f"limit {limit_bytes // _MIB} MiB, peak {math.ceil(peak_bytes / _MIB)} MiB"
         if self._verdict is None:
             self._advice = "; ask for more with --mem"
@@ -298,11 +316,12 @@ class Attempt:
         """Whether any child remains. As a subreaper, that means any descendant."""
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 return False
             if not pid:
                 return True
+            self._largest_bytes = max(self._largest_bytes, usage.ru_maxrss << 10)
             code = os.waitstatus_to_exitcode(status)
             if self._main and pid == self._main.pid:
                 failure, self._main = self._main.failure(), None
@@ -317,21 +336,20 @@ class Attempt:
         if failure:
             self._end(failure.cause, str(failure), 0)
         message = f"killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else ""
-        self._end("exited", message, _SHORT_GRACE_S)
+        self._end("exited", message, _SHORT_GRACE_S if processes.has_children() else 0)
 
     def _start_step(self, message: dict[str, Any]) -> Child:
         self._start_clock()
         step = step_command(self._plan, message["command"], message["environment"])
-        return spawn(step, self._plan, self._owner, self._partition)
+        return spawn(step, self._plan, self._owner, self.partition)
 
     def _finish(self) -> str:
         """Returns the cause."""
-        cleanup.kill_all(self._control, self._partition, self._members, self._reap)
-        largest_bytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10
-        self._peak_bytes = self._partition.peak_memory_bytes() or max(
-            self._peak_bytes, largest_bytes
+        cleanup.kill_all(self._control, self.partition, self._members, self._reap)
+        self._peak_bytes = self.partition.peak_memory_bytes() or max(
+            self._peak_bytes, self._largest_bytes
         )
-        cleanup.remove_traces(self._plan["claim"], self._partition, self._owner)
+        cleanup.remove_traces(self._plan["claim"], self.partition, self._owner, keep_groups=True)
         assert self._verdict is not None
         cause, message = self._verdict
         self._freezer.close()
@@ -358,13 +376,17 @@ class Attempt:
         self._owner.run(append, timeout_s=5)
 
     def _members(self) -> set[int]:
-        return processes.descendants(os.getpid()) | self._partition.pids()
+        family = processes.descendants(os.getpid()) if processes.has_children() else set()
+        return family | self.partition.pids()
 
     def _write(self, name: str, text: str, mode: int) -> str:
         """Exclusive, which for the claim is what starts an attempt at most once."""
         path = f"{self._folder}/{name}"
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(as_bytes(text))
+        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        try:
+            write_file(file, as_bytes(text))
+        finally:
+            os.close(file)
         return path
 
 

@@ -30,7 +30,7 @@ class Channel:
 
     def receive(self) -> list[dict[str, Any]]:
         try:
-            data = self.stream.recv(1 << 18)
+            data = self.stream.recv(1 << 16)
         except BlockingIOError:
             return []
         except OSError:

@@ -1,5 +1,6 @@
 """The end of an attempt. Its exit is recorded only once none of its processes is left."""
 
+import json
 import os
 import signal
 import time
@@ -10,7 +11,7 @@ from cosched_agent.supervisor import hooks, processes
 from cosched_agent.supervisor.control import Control
 from cosched_agent.supervisor.owner import Owner
 from cosched_agent.supervisor.partition import Partition
-from cosched_agent.supervisor.plan import CLAIM, Claim, Exit, read_record, write_exit
+from cosched_agent.supervisor.plan import CLAIM, EXIT, Claim, Exit, read_record, write_file
 from cosched_agent.supervisor.remains import Remains
 
 STUCK_AFTER_S = 60
@@ -24,10 +25,10 @@ def kill_all(
 ) -> None:
     """Returns when they are gone, however long that takes. `reap` says if children remain."""
     started, pause_s = time.monotonic(), 0.001
-    # Dying takes cycles too, which a filler might not get for a long time.
-    with suppress(OSError):
-        partition.set_priority(1, filling=False)
     while reap() or members():
+        # Dying takes cycles too, which a filler might not get for a long time.
+        with suppress(OSError):
+            partition.set_priority(1, filling=False)
         # Frozen, even a fork bomb cannot outrun the kill. On v1 it takes effect at the thaw.
         partition.set_frozen(True)
         processes.signal_all(members, signal.SIGKILL)
@@ -37,11 +38,13 @@ def kill_all(
             control.announce(phase="stuck")
 
 
-def remove_traces(claim: Claim, partition: Partition, owner: Owner) -> None:
+def remove_traces(
+    claim: Claim, partition: Partition, owner: Owner, *, keep_groups: bool = False
+) -> None:
     # A cgroup stays busy for a moment after its last process has gone.
     for pause_s in (0.001, 0.01, 0.1, 1, 5):
         with suppress(OSError):
-            partition.remove()
+            partition.remove(keep_reusable=keep_groups)
             break
         time.sleep(pause_s)
     else:
@@ -58,17 +61,38 @@ def _log(message: str) -> None:
         os.write(2, os.fsencode(f"supervisor: {message}\n"))
 
 
-def record_exit(control: Control, folder: str, record: Exit) -> None:
-    """If the disk is full, the supervisor itself keeps the record until it is wanted no more."""
-    while os.path.isdir(folder):
+def record_exit(control: Control, folder: str, record: Exit, *, spare: bool = False) -> None:
+    """If the disk is full, the supervisor itself keeps the record until it is wanted no more.
+
+    Follow with `sync_exit`. A record that a crash of the machine has cut short counts as none.
+    """
+    while True:
         try:
-            write_exit(folder, record)
+            file = os.open(f"{folder}/{EXIT}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            try:
+                write_file(file, json.dumps(record).encode())
+            finally:
+                os.close(file)
         except OSError:
+            if not os.path.isdir(folder):
+                return
             control.announce(exit=record)
             control.wait(1)
+            spare = False
         else:
-            control.announce(exit=record)
+            control.announce(exit=record, spare=spare)
             return
+
+
+def sync_exit(folder: str) -> None:
+    """There is nothing to do if the daemon has stored the ending, and so the folder is gone."""
+    try:
+        with open(f"{folder}/{EXIT}", "rb", buffering=0) as file:
+            os.fsync(file.fileno())
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        _log(f"could not sync {folder}/{EXIT}: {error.strerror}")
 
 
 def sweep(control: Control, folder: str) -> None:
@@ -94,3 +118,4 @@ def sweep(control: Control, folder: str) -> None:
         fault=hooks.run_epilog(claim, control.wait, "lost", None) if claim else "",
     )
     record_exit(control, folder, record)
+    sync_exit(folder)

@@ -5,7 +5,6 @@ import select
 import signal
 import socket
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from cosched_agent.supervisor.channel import Channel
@@ -14,20 +13,32 @@ from cosched_agent.supervisor.channel import Channel
 class Control:
     def __init__(self, listener: socket.socket) -> None:
         self.terminated = False
-        self._listener = listener
-        self._channel = Channel(listener.accept()[0])
-        self._state: dict[str, object] = {"pid": os.getpid(), "phase": "starting"}
         self._wakeup, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, self._terminate)
+        self._listener = listener
+        self._channel = Channel(listener.accept()[0])
+        self._state: dict[str, object] = {"pid": os.getpid(), "phase": "starting"}
 
-    def first_messages(self) -> list[dict[str, Any]]:
-        """From the agent that made this supervisor. Empty if it died before saying anything."""
-        while not self._channel.ended:
-            select.select([self._channel.stream], [], [])
-            if messages := self._channel.receive():
-                return messages
+    def first_messages(self, timeout_s: float | None = None) -> list[dict[str, Any]]:
+        """An attempt's, from the agent that made this supervisor. Empty if that has hung up.
+
+        Orders that came too late for the last attempt are dropped.
+        """
+        self._state = {"pid": os.getpid(), "phase": "starting"}
+        poller = select.poll()
+        poller.register(self._channel.stream, select.POLLIN)
+        poller.register(self._wakeup, select.POLLIN)
+        while not (self._channel.ended or self.terminated):
+            if not (ready := dict(poller.poll(timeout_s and timeout_s * 1000))):
+                break
+            if self._wakeup in ready:
+                os.read(self._wakeup, 4096)
+            messages = self._channel.receive()
+            for position, message in enumerate(messages):
+                if "plan" in message or "sweep" in message:
+                    return messages[position:]
         return []
 
     def wait(self, timeout_s: float) -> list[dict[str, Any]]:
@@ -40,7 +51,7 @@ class Control:
         if not channel.ended:
             poller.register(channel.stream, select.POLLIN | select.POLLOUT * bool(channel.unsent))
         ready = {fd for fd, events in poller.poll(timeout_s * 1000) if events != select.POLLOUT}
-        with suppress(BlockingIOError):
+        if self._wakeup in ready:
             os.read(self._wakeup, 4096)
         channel.flush()
         messages = channel.receive() if channel.stream.fileno() in ready else []
@@ -49,6 +60,10 @@ class Control:
             self._channel = Channel(self._listener.accept()[0])
             self._channel.send(self._state)
         return messages
+
+    def remember(self, **state: object) -> None:
+        """It goes with the next announcement."""
+        self._state |= state
 
     def announce(self, **state: object) -> None:
         self._state |= state

@@ -9,28 +9,48 @@ import signal
 import socket
 import sys
 import traceback
+from contextlib import suppress
 
-from cosched_agent.supervisor import cleanup, kernel
+from cosched_agent.supervisor import cleanup, kernel, processes
 from cosched_agent.supervisor.attempt import Attempt
 from cosched_agent.supervisor.control import Control
+from cosched_agent.supervisor.spawn import prepare_signals
+
+_STORED_WITHIN_S = 0.2
 
 
 def supervise(folder: str, listener: socket.socket) -> None:
+    """One attempt, and then any more that the agent has for the same owner."""
     os.setsid()
     listener.set_inheritable(False)
     kernel.set_process_name(b"cosched-super")
     control = Control(listener)
-    if messages := control.first_messages():
-        if "plan" in messages[0]:
-            Attempt(control, folder, messages[0]["plan"]).run(messages[1:])
-        else:
-            cleanup.sweep(control, folder)
+    if not (messages := control.first_messages()):
+        return
+    if "plan" not in messages[0]:
+        cleanup.sweep(control, folder)
+        return
+    partition = None
+    while messages:
+        folder = messages[0].get("folder", folder)
+        attempt = Attempt(control, folder, messages[0]["plan"], partition)
+        record, partition = attempt.run(messages[1:]), attempt.partition
+        # Whatever a hook has left running would be taken for the next job's.
+        spare = not (control.terminated or processes.has_children())
+        cleanup.record_exit(control, folder, record, spare=spare)
+        # Another attempt comes only after the daemon has stored this one's ending.
+        if not (spare and (messages := control.first_messages(_STORED_WITHIN_S))):
+            cleanup.sync_exit(folder)
+            messages = control.first_messages() if spare else []
+    with suppress(OSError):
+        attempt.partition.remove()
 
 
 def main() -> None:
     requests = socket.socket(fileno=int(sys.argv[1]))
     os.chdir("/")
     os.umask(0o022)
+    prepare_signals()
     # The kernel then reaps the supervisors.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     # A collection would write to every object's page, and so copy it for each supervisor.

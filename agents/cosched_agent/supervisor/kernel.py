@@ -1,17 +1,24 @@
 """System calls that `os` lacks, or lacks in builds made on old systems, such as conda's."""
 
+import _signal  # type: ignore[import-not-found]
 import ctypes
 import errno
 import os
+
+# `signal` turns each result into an enum, at ten times the cost of the call.
+raw_signal = _signal
 
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _PIDFD_SEND_SIGNAL = 424
 _PIDFD_OPEN = 434
+_CLONE3, _CLONE_INTO_CGROUP = 435, 1 << 33
 _BPF = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361, "s390x": 351}
 
-_libc = ctypes.CDLL(None, use_errno=True)
+# PyDLL keeps the GIL, so a child of `fork_into` is born with it.
+_libc = ctypes.PyDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
+_CloneArguments = ctypes.c_uint64 * 11
 
 
 def _checked(result: int) -> int:
@@ -25,13 +32,35 @@ def _syscall(*arguments: int) -> int:
     return _checked(_libc.syscall(*map(ctypes.c_long, arguments)))
 
 
-def become_subreaper() -> None:
-    """Orphans among this process's descendants become its children, instead of init's."""
-    _checked(_libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))))
+def read_file(path: str) -> bytes:
+    """`open` makes four more system calls, and several objects."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        data = b""
+        while more := os.read(descriptor, 8192):
+            data += more
+        return data
+    finally:
+        os.close(descriptor)
+
+
+def set_subreaper(wanted: bool) -> None:
+    """Orphans among a subreaper's descendants become its children, instead of init's."""
+    _checked(_libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (wanted, 0, 0, 0))))
 
 
 def set_process_name(name: bytes) -> None:
     _libc.prctl(_PR_SET_NAME, ctypes.c_char_p(name), *map(ctypes.c_ulong, (0, 0, 0)))
+
+
+def fork_into(cgroup: str) -> int:
+    """As `os.fork`, into a group of v2, since Linux 5.7. Only for a process with one thread."""
+    group = os.open(cgroup, os.O_PATH)
+    try:
+        arguments = _CloneArguments(_CLONE_INTO_CGROUP, 0, 0, 0, _signal.SIGCHLD, *[0] * 5, group)
+        return _syscall(_CLONE3, ctypes.addressof(arguments), ctypes.sizeof(arguments))
+    finally:
+        os.close(group)
 
 
 def pidfd_open(pid: int) -> int:

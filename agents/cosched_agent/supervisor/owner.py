@@ -7,9 +7,10 @@ import stat
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
-from cosched_agent.supervisor.partition import write
+LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
 
 
 class LaunchError(Exception):
@@ -36,13 +37,14 @@ class Owner(NamedTuple):
             # As in a container, where the agent's own uid may have no name.
             gid = os.getegid() if uid == os.geteuid() else 65_534
             return cls(uid, gid, [], str(uid), "/", "/bin/sh")
-        groups = os.getgrouplist(entry.pw_name, entry.pw_gid)
+        # The agent's own user keeps the groups that it has.
+        groups = [] if uid == os.geteuid() else os.getgrouplist(entry.pw_name, entry.pw_gid)
         return cls(uid, entry.pw_gid, groups, entry.pw_name, entry.pw_dir, entry.pw_shell)
 
     @classmethod
     def verified(cls, uid: int, name: str) -> "Owner":
         """An unknown user is the job's fault, or one such user could drain every node."""
-        owner = cls.of(uid)
+        owner = _recent(uid, int(time.monotonic()))
         if uid == os.geteuid():
             return owner
         if os.geteuid() != 0:
@@ -70,10 +72,7 @@ class Owner(NamedTuple):
             return
         if not child:
             try:
-                signal.set_wakeup_fd(-1)
-                os.closerange(3, os.sysconf("SC_OPEN_MAX"))
-                discard_output()
-                drop_oom_shield()
+                leave_supervisor()
                 self.become()
                 chore()
             finally:
@@ -117,25 +116,34 @@ class Owner(NamedTuple):
                 os.rmdir(path)
 
 
-def drop_oom_shield() -> None:
-    """The agent's unit shields it from the OOM killer. Nothing of a user's may inherit that."""
-    with suppress(OSError):
-        write("/proc/self/oom_score_adj", 0)
+@lru_cache(maxsize=1)
+def _recent(uid: int, _second: int) -> Owner:
+    """A stream of short jobs asks the name service once a second."""
+    return Owner.of(uid)
 
 
-def discard_output() -> None:
-    """Call before opening a user's path, which through /dev/stdout could reach the agent's log."""
+def leave_supervisor(keep: int = 2) -> None:
+    """Call in a child, before it does anything for a user. It keeps one descriptor."""
+    signal.set_wakeup_fd(-1)
+    os.closerange(3, keep)
+    os.closerange(keep + 1, os.sysconf("SC_OPEN_MAX"))
+    # A user's path could otherwise reach the agent's log, through /dev/stdout.
     null = os.open(os.devnull, os.O_WRONLY)
     os.dup2(null, 1)
     os.dup2(null, 2)
     if null > 2:
         os.close(null)
+    # The agent's unit shields it from the OOM killer. Nothing of a user's may inherit that.
+    try:
+        os.write(shield := os.open("/proc/self/oom_score_adj", os.O_WRONLY), b"0")
+    except OSError:
+        return
+    os.close(shield)
 
 
 def open_log(path: bytes, *, truncate: bool) -> int:
     """Call as the owner. A FIFO with no reader is an error, not a wait."""
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY | os.O_NONBLOCK
-    descriptor = os.open(path, flags | (os.O_TRUNC if truncate else 0), 0o666)
+    descriptor = os.open(path, LOG_FLAGS | os.O_NONBLOCK | (os.O_TRUNC if truncate else 0), 0o666)
     os.set_blocking(descriptor, True)
     return descriptor
 

@@ -2,17 +2,21 @@
 
 import os
 from contextlib import suppress
+from functools import cache
 
+from cosched_agent.supervisor import kernel
 from cosched_agent.supervisor.device_filter import deny_devices
 from cosched_agent.supervisor.plan import Feature, Limits, Parents
 
 # By cgroup version: the file, and the weights that are least, one task's and most.
 _WEIGHTS = {1: ("cpu.shares", 2, 1024, 262_144), 2: ("cpu.weight", 1, 100, 10_000)}
+_OF_A_NEW_GROUP = 1, False
+# A group of these controllers has charges, peaks or rules that would carry over to another job.
+_ACCOUNTING = {"memory", "devices", "cpuacct", "blkio", "pids", "hugetlb"}
 
 
 def read(path: str) -> str:
-    with open(path) as file:
-        return file.read()
+    return kernel.read_file(path).decode()
 
 
 def write(path: str, value: object) -> None:
@@ -26,41 +30,60 @@ def write(path: str, value: object) -> None:
 
 
 class Partition:
-    def __init__(self, parents: Parents, name: str) -> None:
+    def __init__(self, parents: Parents, name: str, earlier: "Partition | None" = None) -> None:
+        """It takes over any groups that `earlier` has kept."""
         self._groups: dict[Feature, tuple[int, str]] = {
             feature: (version, f"{parent}/{name}") for feature, (version, parent) in parents.items()
         }
-        self._folders = list(dict.fromkeys(folder for _, folder in self._groups.values()))
+        versions = {folder: version for version, folder in self._groups.values()}
+        self._folders = list(versions)
+        self.v1_groups = [folder for folder, version in versions.items() if version == 1]
+        self.v2_group = next((folder for folder, version in versions.items() if version == 2), None)
+        # Empty groups under an earlier job's name, by their parent.
+        self._kept: dict[str, str] = earlier._kept if earlier else {}
+        self._priority: tuple[int, bool] | None = earlier._priority if earlier else None
+        self._fit_for_reuse = False
 
     def enforces(self, feature: Feature) -> bool:
         return feature in self._groups
 
     def create(self, limits: Limits) -> None:
-        for folder in self._folders:
-            os.mkdir(folder)
+        reused = {folder for folder in self._folders if self._make(folder)}
         for feature, (version, folder) in self._groups.items():
             if feature == "cpuset":
-                _limit_cpus(version, folder, limits["cpus"])
+                if version == 1 and folder not in reused:
+                    write(f"{folder}/cpuset.mems", read(f"{_parent(folder)}/cpuset.mems"))
+                self.set_cpus(limits["cpus"])
             elif feature == "memory":
                 _limit_memory(version, folder, limits["memory_bytes"])
             elif feature == "devices" and limits["denied_devices"]:
                 _limit_devices(version, folder, limits["denied_devices"])
+            elif feature == "cpu" and folder not in reused:
+                self._priority = _OF_A_NEW_GROUP
         self.set_priority(len(limits["cpus"]), filling=limits["filling"])
+        self._fit_for_reuse = True
 
-    def enter(self) -> None:
-        """Move the calling process in."""
-        for folder in self._folders:
-            write(f"{folder}/cgroup.procs", 0)
+    def enter(self, *, in_v2_group: bool = False) -> None:
+        """Move the calling process in. It must have one thread.
+
+        Moving a whole process waits some 10 ms for an RCU grace period. On v1 a thread that moves
+        itself does not, and on v2 a process can be born inside.
+        """
+        for folder in self.v1_groups:
+            write(f"{folder}/tasks", 0)
+        if self.v2_group and not in_v2_group:
+            write(f"{self.v2_group}/cgroup.procs", 0)
 
     def pids(self) -> set[int]:
         pids: set[int] = set()
         for top in self._folders[:1]:
-            for folder, _, _ in os.walk(top):
+            for folder in _subtree(top):
                 with suppress(OSError):
                     pids.update(map(int, read(f"{folder}/cgroup.procs").split()))
         return pids - {0}
 
     def set_frozen(self, frozen: bool) -> None:
+        self._fit_for_reuse = False
         if "freezer" in self._groups:
             version, folder = self._groups["freezer"]
             with suppress(OSError):
@@ -77,15 +100,16 @@ class Partition:
 
     def set_cpus(self, cpus: list[int]) -> None:
         if "cpuset" in self._groups:
-            _limit_cpus(*self._groups["cpuset"], cpus)
+            write(f"{self._groups['cpuset'][1]}/cpuset.cpus", ",".join(map(str, cpus)))
 
     def set_priority(self, cpus: int, *, filling: bool) -> None:
         """The kernel spreads a group's weight over its busy CPUs, so it grows with their number.
 
         Otherwise a wide job would hold each core with little more weight than a filler has.
         """
-        if "cpu" not in self._groups:
+        if "cpu" not in self._groups or self._priority == (cpus, filling):
             return
+        self._priority = None
         version, folder = self._groups["cpu"]
         name, least, for_one, most = _WEIGHTS[version]
         # Linux before 5.15 has no idle groups; there the least weight does as well.
@@ -94,6 +118,7 @@ class Partition:
             write(f"{folder}/cpu.idle", int(filling))
         if not (filling and can_idle):
             write(f"{folder}/{name}", least if filling else min(most, cpus * for_one))
+        self._priority = cpus, filling
 
     def oom_killed(self) -> bool:
         events = self._read_memory("memory.oom_control", "memory.events").splitlines()
@@ -103,12 +128,35 @@ class Partition:
         peak = self._read_memory("memory.max_usage_in_bytes", "memory.peak")
         return int(peak) if peak else None
 
-    def remove(self) -> None:
-        """Raises while a process is still inside."""
-        for top in self._folders:
-            for folder, _, _ in os.walk(top, topdown=False):
-                with suppress(FileNotFoundError):
-                    os.rmdir(folder)
+    def remove(self, *, keep_reusable: bool = False) -> None:
+        """Raises while a process is still inside.
+
+        A v1 group that holds only settings can be kept, since renaming it is far cheaper.
+        """
+        for folder in self._folders:
+            if keep_reusable and self._is_reusable(folder):
+                self._kept[_parent(folder)] = folder
+            else:
+                _remove(folder)
+        while self._kept and not keep_reusable:
+            _remove(self._kept.popitem()[1])
+
+    def _is_reusable(self, folder: str) -> bool:
+        return (
+            self._fit_for_reuse
+            and folder != self.v2_group
+            and not _keeps_accounts(_parent(folder))
+            and _subtree(folder) == [folder]
+        )
+
+    def _make(self, folder: str) -> bool:
+        """Whether it is one that was kept."""
+        if kept := self._kept.pop(_parent(folder), None):
+            with suppress(FileNotFoundError):
+                os.rename(kept, folder)
+                return True
+        os.mkdir(folder)
+        return False
 
     def _read_memory(self, v1_name: str, v2_name: str) -> str:
         if "memory" in self._groups:
@@ -118,10 +166,31 @@ class Partition:
         return ""
 
 
-def _limit_cpus(version: int, folder: str, cpus: list[int]) -> None:
-    if version == 1:
-        write(f"{folder}/cpuset.mems", read(f"{os.path.dirname(folder)}/cpuset.mems"))
-    write(f"{folder}/cpuset.cpus", ",".join(map(str, cpus)))
+def _remove(top: str) -> None:
+    try:
+        os.rmdir(top)
+    except OSError:
+        for folder in _subtree(top):
+            with suppress(FileNotFoundError):
+                os.rmdir(folder)
+
+
+def _subtree(top: str) -> list[str]:
+    """The deepest first. A group with none inside has two links, and need not be listed."""
+    with suppress(OSError):
+        if os.stat(top).st_nlink == 2:
+            return [top]
+    return [folder for folder, _, _ in os.walk(top, topdown=False)]
+
+
+def _parent(folder: str) -> str:
+    return folder.rpartition("/")[0]
+
+
+@cache
+def _keeps_accounts(parent: str) -> bool:
+    """Controllers may share a hierarchy, as cpu and cpuacct usually do."""
+    return any(name.partition(".")[0] in _ACCOUNTING for name in os.listdir(parent))
 
 
 def _limit_memory(version: int, folder: str, limit_bytes: int) -> None:

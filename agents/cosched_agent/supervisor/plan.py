@@ -111,10 +111,6 @@ def read_record(path: str) -> Any:
         return None
 
 
-def write_exit(folder: str, record: Exit) -> None:
-    scratch = f"{folder}/{EXIT}.new"
-    with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        json.dump(record, file)
-        file.flush()
-        os.fsync(file.fileno())
-    os.rename(scratch, f"{folder}/{EXIT}")
+def write_file(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]

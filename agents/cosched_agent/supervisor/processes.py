@@ -9,8 +9,9 @@ from cosched_agent.supervisor import kernel
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
-_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _PIDFDS_AT_ONCE = 256
+_PF_FORKNOEXEC = 0x40
 
 
 class Status(NamedTuple):
@@ -42,8 +43,16 @@ def boot_id() -> str:
     return _read("sys/kernel/random/boot_id").decode().strip()
 
 
+def has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
 def descendants(root: int) -> set[int]:
-    children_of = _listed_children if _LISTS_CHILDREN else _scanned_children()
+    children_of = _listed_children if LISTS_CHILDREN else _scanned_children()
     found: set[int] = set()
     frontier = [root]
     while frontier:
@@ -51,6 +60,15 @@ def descendants(root: int) -> set[int]:
         found |= children
         frontier += children
     return found
+
+
+def children_of_thread(pid: int, thread: int) -> set[int]:
+    return set(map(int, _read(f"{pid}/task/{thread}/children").split()))
+
+
+def awaits_exec(pid: int) -> bool:
+    """It still runs the program that it was forked from."""
+    return any(int(flags) & _PF_FORKNOEXEC for flags in _stat(pid)[6:7])
 
 
 def carrying(variable: bytes) -> set[int]:
@@ -147,8 +165,7 @@ def _stat(process: int | str) -> list[bytes]:
 
 
 def _listed_children(pid: int) -> list[int]:
-    lists = (_read(f"{pid}/task/{thread}/children") for thread in _threads(pid))
-    return [int(child) for children in lists for child in children.split()]
+    return [child for thread in _threads(pid) for child in children_of_thread(pid, thread)]
 
 
 def _scanned_children() -> Callable[[int], list[int]]:
@@ -171,7 +188,6 @@ def _threads(pid: int) -> list[int]:
 
 def _read(path: str) -> bytes:
     try:
-        with open(f"/proc/{path}", "rb") as file:
-            return file.read()
+        return kernel.read_file(f"/proc/{path}")
     except OSError:
         return b""

@@ -1,23 +1,17 @@
 """Starts a process in a job's partition, as the job's owner."""
 
-import errno
 import os
 import signal
-import stat
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import NamedTuple, NoReturn
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
 
-from cosched_agent.supervisor.owner import (
-    LaunchError,
-    Owner,
-    discard_output,
-    drop_oom_shield,
-    open_log,
-)
+from cosched_agent.supervisor import shortcut
+from cosched_agent.supervisor.kernel import fork_into, raw_signal
+from cosched_agent.supervisor.newborn import Start, become
+from cosched_agent.supervisor.owner import LaunchError, Owner
 from cosched_agent.supervisor.partition import Partition
 from cosched_agent.supervisor.plan import SCRIPT, THREADS, Plan, as_bytes
-from cosched_agent.supervisor.remains import record_leader
 
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
 _BOURNE_SHELLS = (b"sh", b"bash", b"dash", b"ksh", b"zsh")
@@ -26,7 +20,7 @@ _AFTER_PROFILE = (
     b'[ -z "${COSCHED_SHIMS-}" ] || case ":$PATH:" in *:"$COSCHED_SHIMS":*) ;; '
     b'*) PATH=$COSCHED_SHIMS:$PATH ;; esac; exec "$@"'
 )
-_CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+_ROOMY_BYTES = 64 << 20
 
 
 class Command(NamedTuple):
@@ -43,10 +37,13 @@ class Command(NamedTuple):
 class Child(NamedTuple):
     pid: int
     # If the child fails before its exec, it writes the cause, a space and a message here.
-    report: int
+    # None once it is past its exec.
+    report: int | None
 
     def failure(self) -> LaunchError | None:
         """Call once, after the child has been reaped."""
+        if self.report is None:
+            return None
         try:
             text = os.read(self.report, 4096).decode(errors="replace")
         except BlockingIOError:
@@ -87,114 +84,75 @@ def step_command(plan: Plan, command: str, caller_environment: dict[str, str]) -
     return Command([b"/bin/sh", b"-c", as_bytes(command)], _encode(environment), main=False)
 
 
+def prepare_signals() -> None:
+    """Call once, before any `spawn`. An exec keeps an ignored or blocked signal, but no handler."""
+    for number in signal.valid_signals():
+        with suppress(OSError):
+            signal.signal(number, signal.SIG_DFL)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
 def spawn(command: Command, plan: Plan, owner: Owner, partition: Partition) -> Child:
+    start, limits = _start_of(command, plan, owner, partition), plan["limits"]
+    # Until it is under way it holds the supervisor's descriptors, or its thread. So it must not be
+    # born frozen, as a step might be, nor where it could be starved or killed.
+    born_inside = command.main and not limits["filling"] and limits["memory_bytes"] >= _ROOMY_BYTES
+    if born_inside and shortcut.is_open(start) and (pid := shortcut.take(start)):
+        return Child(pid, None)
     reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    # Until the child has dropped the supervisor's handlers, a signal for it must wait.
-    signal.pthread_sigmask(signal.SIG_BLOCK, _CATCHABLE)
+    # Until the child has dropped the supervisor's handler, a signal for it must wait.
+    raw_signal.pthread_sigmask(raw_signal.SIG_BLOCK, (raw_signal.SIGTERM,))
     try:
-        if not (pid := os.fork()):
-            _in_child(command, plan, owner, partition, writer)
+        pid, inside = _fork(partition.v2_group if born_inside else None)
+        if not pid:
+            become(start, writer, in_v2_group=inside)
     except OSError:
         os.close(reader)
         raise
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        raw_signal.pthread_sigmask(raw_signal.SIG_SETMASK, ())
         os.close(writer)
     return Child(pid, reader)
 
 
-def _in_child(
-    command: Command, plan: Plan, owner: Owner, partition: Partition, report: int
-) -> NoReturn:
-    try:
-        with _blame("node_fault", "cannot enter the job's partition"):
-            _leave_supervisor(report)
-            partition.enter()
-            if command.folder and not plan["claim"]["parents"]:
-                record_leader(command.folder)
-            # A cpuset is always current. The plan is not, if the job was moved since this fork.
-            if not partition.enforces("cpuset"):
-                os.sched_setaffinity(0, plan["limits"]["cpus"])
-            owner.become()
-        os.umask(plan["umask"])
-        workdir = as_bytes(plan["workdir"])
-        # Making the logs' folders could otherwise create it.
-        if command.main and plan["make_log_folders"]:
-            _enter(workdir)
-        _open_logs(plan, truncate=command.main and plan["truncate"])
-        if command.main and plan["stdin"]:
-            _open_input(as_bytes(plan["stdin"]))
-        try:
-            _enter(workdir)
-        except LaunchError:
-            if command.main:
-                raise
-        environment = command.environment | {b"PWD": workdir}
-        # The shell would report only 126 or 127. Other names depend on what its profile does.
-        if command.wrapped and os.path.isabs(command.wrapped):
-            with _blame("user_fault", f"cannot run {_show(command.wrapped)}"):
-                _check_executable(command.wrapped)
-        with _blame("user_fault", f"cannot run {_show(command.argv[0])}"):
-            _execute(command.argv, environment)
-    except LaunchError as error:
-        os.write(report, f"{error.cause} {error}".encode(errors="replace")[:1000])
-    finally:
-        os._exit(127)
-
-
-def _leave_supervisor(report: int) -> None:
-    signal.set_wakeup_fd(-1)
-    os.closerange(3, report)
-    os.closerange(report + 1, os.sysconf("SC_OPEN_MAX"))
-    discard_output()
-    os.setsid()
-    for number in _CATCHABLE:
+def _fork(v2_group: str | None) -> tuple[int, bool]:
+    """Also says whether the child is in the group."""
+    if v2_group and not shortcut.has_thread():
         with suppress(OSError):
-            signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    drop_oom_shield()
+            return fork_into(v2_group), True
+    return os.fork(), False
 
 
-def _enter(workdir: bytes) -> None:
-    with _blame("user_fault", f"cannot enter the directory {_show(workdir)}"):
-        os.chdir(workdir)
+def _start_of(command: Command, plan: Plan, owner: Owner, partition: Partition) -> Start:
+    workdir, main = as_bytes(plan["workdir"]), command.main
+    return Start(
+        partition=partition,
+        leader_folder=command.folder if main and not plan["claim"]["parents"] else None,
+        cpus=plan["limits"]["cpus"],
+        owner=owner,
+        umask=plan["umask"],
+        workdir=workdir,
+        needs_workdir=main,
+        make_log_folders=plan["make_log_folders"],
+        truncate=main and plan["truncate"],
+        stderr=as_bytes(plan["stderr"]),
+        stdout=as_bytes(plan["stdout"]),
+        stdin=as_bytes(plan["stdin"]) if main and plan["stdin"] else None,
+        # The shell would report only 126 or 127. Other names depend on what its profile does.
+        wrapped=command.wrapped if command.wrapped and os.path.isabs(command.wrapped) else None,
+        candidates=_candidates(command.argv[0], command.environment),
+        argv=command.argv,
+        environment=command.environment | {b"PWD": workdir},
+    )
 
 
-def _open_logs(plan: Plan, *, truncate: bool) -> None:
-    for stream, path in ((2, as_bytes(plan["stderr"])), (1, as_bytes(plan["stdout"]))):
-        with _blame("user_fault", f"cannot open the log {_show(path)}"):
-            if plan["make_log_folders"]:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-            os.dup2(open_log(path, truncate=truncate), stream)
-
-
-def _open_input(path: bytes) -> None:
-    with _blame("user_fault", f"cannot open the input {_show(path)}"):
-        os.dup2(os.open(path, os.O_RDONLY | os.O_NOCTTY | os.O_NONBLOCK), 0)
-        os.set_blocking(0, True)
-
-
-def _check_executable(path: bytes) -> None:
-    if not stat.S_ISREG(os.stat(path).st_mode) or not os.access(path, os.X_OK):
-        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-
-
-def _execute(argv: list[bytes], environment: dict[bytes, bytes]) -> None:
-    try:
-        os.execvpe(argv[0], argv, environment)
-    except OSError as error:
-        if error.errno != errno.ENOEXEC:
-            raise
-    # As a shell would, for a script with no `#!` line.
-    os.execve("/bin/sh", [b"sh", b"-c", b'exec "$@"', b"cosched", *argv], environment)
-
-
-@contextmanager
-def _blame(cause: str, doing: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        raise LaunchError(cause, f"{doing}: {getattr(error, 'strerror', error)}") from None
+def _candidates(program: bytes, environment: dict[bytes, bytes]) -> list[bytes]:
+    if b"/" in program:
+        return [program]
+    folders = environment.get(b"PATH", _DEFAULT_PATH).split(b":")
+    return [(folder or b".") + b"/" + program for folder in folders]
 
 
 def _usable_shell(owner: Owner) -> bytes:
@@ -203,8 +161,4 @@ def _usable_shell(owner: Owner) -> bytes:
 
 
 def _encode(environment: Mapping[str, str]) -> dict[bytes, bytes]:
-    return {as_bytes(name): as_bytes(value) for name, value in environment.items()}
-
-
-def _show(path: bytes) -> str:
-    return path.decode(errors="backslashreplace")
+    return {name.encode("latin-1"): value.encode("latin-1") for name, value in environment.items()}

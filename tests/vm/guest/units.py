@@ -167,4 +167,5 @@ def check_a_bad_configuration_fails_its_unit_once_and_says_where() -> None:
 
 def check_no_job_leaves_a_cgroup() -> None:
     expect(node()["jobs"], [])
-    expect(job_cgroups(), [])
+    # A spare supervisor keeps some for a moment.
+    until(lambda: not job_cgroups())

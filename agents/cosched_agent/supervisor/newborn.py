@@ -1,0 +1,116 @@
+"""What a job's process does between its fork and its exec.
+
+Each page of Python's that it touches is copied, and a reference count is enough to touch one. So
+whatever can be is worked out before the fork, and what is left avoids the library's wrappers.
+"""
+
+import errno
+import os
+import stat
+from typing import NamedTuple, NoReturn
+
+from cosched_agent.supervisor.kernel import raw_signal
+from cosched_agent.supervisor.owner import Owner, leave_supervisor, open_log
+from cosched_agent.supervisor.partition import Partition
+from cosched_agent.supervisor.remains import record_leader
+
+_AS_A_SHELL_WOULD = [b"sh", b"-c", b'exec "$@"', b"cosched"]
+_EVERY_CPU = range(os.sysconf("SC_NPROCESSORS_CONF"))
+
+
+class Start(NamedTuple):
+    partition: Partition
+    # The attempt's folder, if no cgroup will find the job's processes.
+    leader_folder: str | None
+    cpus: list[int]
+    owner: Owner
+    umask: int
+    workdir: bytes
+    needs_workdir: bool
+    make_log_folders: bool
+    truncate: bool
+    stderr: bytes
+    stdout: bytes
+    stdin: bytes | None
+    # A program that `argv` goes on to run.
+    wrapped: bytes | None
+    # Each path that the program may have, in order.
+    candidates: list[bytes]
+    argv: list[bytes]
+    environment: dict[bytes, bytes]
+
+
+def become(start: Start, report: int, *, in_v2_group: bool) -> NoReturn:
+    """Call with SIGTERM blocked. A failure's cause, a space and a message go to `report`."""
+    cause, doing, path = "node_fault", "cannot enter the job's partition", b""
+    try:
+        leave_supervisor(keep=report)
+        os.setsid()
+        raw_signal.signal(raw_signal.SIGTERM, raw_signal.SIG_DFL)
+        raw_signal.pthread_sigmask(raw_signal.SIG_SETMASK, ())
+        start.partition.enter(in_v2_group=in_v2_group)
+        if start.leader_folder:
+            record_leader(start.leader_folder)
+        # A cpuset is always current. `cpus` is not, if the job has been moved since the fork.
+        if not start.partition.enforces("cpuset"):
+            os.sched_setaffinity(0, start.cpus)
+        elif in_v2_group:
+            # Linux before 6.3 may have left it its parent's CPUs.
+            os.sched_setaffinity(0, _EVERY_CPU)
+        start.owner.become()
+        os.umask(start.umask)
+
+        cause = "user_fault"
+        # Making the logs' folders could otherwise create it.
+        if start.needs_workdir and start.make_log_folders:
+            doing, path = "cannot enter the directory", start.workdir
+            os.chdir(path)
+        doing = "cannot open the log"
+        for stream, path in ((2, start.stderr), (1, start.stdout)):
+            if start.make_log_folders and not os.access(path[: path.rfind(b"/") + 1], os.F_OK):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.dup2(open_log(path, truncate=start.truncate), stream)
+        if start.stdin:
+            doing, path = "cannot open the input", start.stdin
+            os.dup2(os.open(path, os.O_RDONLY | os.O_NOCTTY | os.O_NONBLOCK), 0)
+            os.set_blocking(0, True)
+        doing, path = "cannot enter the directory", start.workdir
+        try:
+            os.chdir(path)
+        except (OSError, ValueError):
+            if start.needs_workdir:
+                raise
+        doing = "cannot run"
+        if start.wrapped:
+            _check_executable(path := start.wrapped)
+        path = start.argv[0]
+        _execute(start)
+    except (OSError, ValueError) as error:
+        subject = f"{doing} {path.decode(errors='backslashreplace')}".rstrip()
+        message = f"{cause} {subject}: {getattr(error, 'strerror', error)}"
+        os.write(report, message.encode(errors="replace")[:1000])
+    finally:
+        os._exit(127)
+
+
+def _check_executable(path: bytes) -> None:
+    if not stat.S_ISREG(os.stat(path).st_mode) or not os.access(path, os.X_OK):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+
+
+def _execute(start: Start) -> NoReturn:
+    """As `os.execvpe`, which converts the environment again for each folder of PATH."""
+    failure = None
+    for path in start.candidates:
+        if os.access(path, os.F_OK):
+            try:
+                os.execve(path, start.argv, start.environment)
+            except OSError as error:
+                failure = failure or error
+    if failure is None:
+        # For the kernel's own word on why not.
+        os.execvpe(start.argv[0], start.argv, start.environment)
+    if failure.errno != errno.ENOEXEC:
+        raise failure
+    # It is a script with no `#!` line.
+    os.execve("/bin/sh", _AS_A_SHELL_WOULD + start.argv, start.environment)

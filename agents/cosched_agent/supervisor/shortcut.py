@@ -1,0 +1,139 @@
+"""Starts a job of the agent's own user without copying the supervisor, as a fork would.
+
+A child of posix_spawn can do little but open files, so it must be born in the job's cgroups. On v1
+a thread of the supervisor steps into them for that moment. The thread lives on, since a job may
+ask for a signal at its parent's death.
+
+Whenever this fails or stalls, nothing of the job has run, and the fork is left to say why.
+"""
+
+import _thread
+import os
+import signal
+import traceback
+from _queue import Empty, SimpleQueue
+from contextlib import suppress
+from functools import cache
+
+from cosched_agent.supervisor import kernel, posix_spawn, processes
+from cosched_agent.supervisor.newborn import Start
+from cosched_agent.supervisor.owner import LOG_FLAGS
+from cosched_agent.supervisor.partition import write
+
+_STALLED_S = 0.2
+_NULL = os.fsencode(os.devnull)
+
+_orders: SimpleQueue[Start] = SimpleQueue()
+_outcomes: SimpleQueue[int | None] = SimpleQueue()
+
+
+def is_open(start: Start) -> bool:
+    return (
+        posix_spawn.AVAILABLE
+        and (posix_spawn.STARTS_IN_CGROUP or not start.partition.v2_group)
+        and processes.LISTS_CHILDREN
+        and start.owner.uid == os.geteuid()
+        # Without cgroups, the child must write down who it is before the job runs.
+        and not start.leader_folder
+        and not start.wrapped
+        and all(path[:1] == b"/" for path in (start.stdout, start.stderr, start.stdin or b"/"))
+        and not _is_shielded()
+    )
+
+
+def take(start: Start) -> int | None:
+    """Returns the pid, or None. Only for a job's first process."""
+    if (thread := _thread_id()) is None:
+        return None
+    _orders.put(start)
+    killed = None
+    while True:
+        with suppress(Empty):
+            pid = _outcomes.get(timeout=_STALLED_S)
+            break
+        killed = killed or _kill_before_exec(thread)
+    if pid and pid == killed:
+        os.waitpid(pid, 0)
+        return None
+    return pid
+
+
+def _kill_before_exec(thread: int) -> int | None:
+    """A hung file system or a FIFO holds the child up. With a stop pending, no program can run."""
+    born = processes.children_of_thread(os.getpid(), thread)
+
+    def child() -> set[int]:
+        return born & processes.children_of_thread(os.getpid(), thread)
+
+    if not any(map(processes.awaits_exec, born)):
+        return None
+    processes.signal_all(child, signal.SIGSTOP)
+    stalled = next(filter(processes.awaits_exec, child()), None)
+    processes.signal_all(child, signal.SIGKILL if stalled else signal.SIGCONT)
+    return stalled
+
+
+def has_thread() -> bool:
+    return bool(_thread_id.cache_info().currsize)
+
+
+@cache
+def _is_shielded() -> bool:
+    """From the OOM killer, which only a forked child can undo for itself."""
+    return kernel.read_file("/proc/self/oom_score_adj").startswith(b"-")
+
+
+@cache
+def _thread_id() -> int | None:
+    try:
+        _thread.start_new_thread(_serve, ())
+    except RuntimeError:
+        return None
+    return _outcomes.get()
+
+
+def _serve() -> None:
+    _outcomes.put(_thread.get_native_id())
+    try:
+        while True:
+            _outcomes.put(_spawn_inside(_orders.get()))
+    except BaseException:
+        # It may be stranded in the job's cgroups. The next supervisor cleans up.
+        traceback.print_exc()
+        os._exit(1)
+
+
+def _spawn_inside(start: Start) -> int | None:
+    partition, group = start.partition, None
+    ways_out = [f"{folder.rpartition('/')[0]}/tasks" for folder in partition.v1_groups]
+    if not all(map(_is_writable, ways_out)):
+        return None
+    umask = os.umask(start.umask)
+    try:
+        partition.enter(in_v2_group=True)
+        os.sched_setaffinity(0, start.cpus)
+        if partition.v2_group:
+            group = os.open(partition.v2_group, os.O_PATH)
+        return posix_spawn.posix_spawn(
+            start.argv, start.environment, _files(start), start.workdir, group
+        )
+    except (OSError, ValueError):
+        return None
+    finally:
+        os.umask(umask)
+        for way_out in ways_out:
+            write(way_out, 0)
+        if group is not None:
+            os.close(group)
+
+
+@cache
+def _is_writable(path: str) -> bool:
+    return os.access(path, os.W_OK)
+
+
+def _files(start: Start) -> list[tuple[int, bytes, int]]:
+    flags = LOG_FLAGS | (os.O_TRUNC if start.truncate else 0)
+    # The first, or /dev/stdout would be the agent's log.
+    files = [(1, _NULL, os.O_WRONLY), (2, start.stderr, flags), (1, start.stdout, flags)]
+    return [*files, (0, start.stdin, os.O_RDONLY | os.O_NOCTTY)] if start.stdin else files

@@ -1,0 +1,251 @@
+"""Real supervisors, with no daemon: their reuse, and the ways in which they start a job."""
+
+import os
+import pwd
+import signal
+from contextlib import closing
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+from cosched.core.attempt import AttemptId
+from cosched_agent import spares
+from cosched_agent.hierarchies import UNIFIED, own_positions
+from cosched_agent.isolation import Isolation
+from cosched_agent.spool import Spool
+from cosched_agent.supervisor import cleanup
+from cosched_agent.supervisor.plan import EXIT, read_record
+from cosched_agent.supervisors import Supervisors
+from support.cluster import alive, eventually, kill, until
+
+MIB = 1 << 20
+CPUS = sorted(os.sched_getaffinity(0))
+ME = os.geteuid()
+NOBODY = pwd.getpwnam("nobody").pw_uid
+AWAIT_GO = until("go")
+# The agent's own user's jobs take the shortcut, and others' the fork.
+either_owner = pytest.mark.parametrize("uid", [ME, pytest.param(NOBODY, marks=pytest.mark.root)])
+
+
+class Node:
+    def __init__(self, root, parents):
+        self.parents = parents
+        self.spool = Spool(root / "spool")
+        self.work = root / "work"
+        self.work.mkdir()
+        self.work.chmod(0o777)
+        self.prefix = f"cosched-{self.spool.identity.spool_id}-"
+        self.supervisors = Supervisors(lambda pid: None, self.spool.scratch)
+        self._numbers = count(1)
+        self._said = {}
+
+    def start(self, script, uid=ME, limits=None, **changes):
+        attempt = AttemptId.parse(f"{next(self._numbers)}.1")
+        log = str(self.work / f"{attempt}.log")
+        claim = {"partition": f"{self.prefix}{attempt}", "parents": self.parents, "uid": uid}
+        usual = {"cpus": CPUS[:1], "memory_bytes": 256 * MIB, "denied_devices": []}
+        plan = {
+            **dict.fromkeys(("prolog", "script", "shell", "stdin", "walltime_s", "warning")),
+            **{name: {} for name in ("brief", "environment", "node_variables", "files", "links")},
+            "claim": claim | {"tmpdir": str(self.work / f"{attempt}.tmp")},
+            "limits": usual | {"filling": False} | (limits or {}),
+            "label": str(attempt),
+            "user": pwd.getpwuid(uid).pw_name,
+            "argv": ["sh", "-c", script],
+            "workdir": str(self.work),
+            "stdout": log,
+            "stderr": log,
+        }
+        plan |= {"head": True, "login": False, "truncate": True, "make_log_folders": False}
+        plan |= {"umask": 0o027, "grace_s": 1} | changes
+        self.spool.make_folder(attempt)
+        self.supervisors.start(attempt, self.spool.folder(attempt), {"plan": plan})
+        return attempt
+
+    def hear(self, attempt, key):
+        def heard():
+            self._said |= {a: message for a, message in self.supervisors.receive() if message}
+            return key in self._said.get(attempt, {})
+
+        eventually(heard, f"{key} from {attempt}")
+        return self._said[attempt]
+
+    def finish(self, attempt):
+        """Its exit record, with its supervisor's pid and its log. The daemon has stored it."""
+        state = self.hear(attempt, "exit")
+        self.supervisors.abandon(attempt)
+        self.spool.discard(attempt)
+        log = self.work / f"{attempt}.log"
+        return state["exit"] | {"pid": state["pid"], "log": log.is_file() and log.read_text()}
+
+    def run(self, script, **more):
+        return self.finish(self.start(script, **more))
+
+    def groups(self):
+        tops = {Path(parent) for _, parent in self.parents.values()}
+        return [group for top in tops for group in top.glob(f"{self.prefix}*")]
+
+    def close(self):
+        self.supervisors.close()
+        eventually(lambda: not self.groups(), "the removal of every cgroup")
+        eventually(lambda: not os.listdir(self.spool.scratch), "an empty scratch folder")
+
+
+@pytest.fixture(scope="module")
+def isolation():
+    return Isolation(None)
+
+
+@pytest.fixture
+def node(open_folder, isolation, monkeypatch):
+    monkeypatch.setattr(spares, "KEPT_S", 1000)
+    with closing(Node(open_folder, isolation.parents)) as node:
+        yield node
+
+
+@pytest.mark.root
+def test_a_supervisor_serves_its_owners_next_job_and_nobody_elses(node):
+    mine, theirs = node.run("id -u"), node.run("id -u", uid=NOBODY)
+    again = [node.run("id -u", uid=uid) for uid in (ME, NOBODY)]
+    assert mine["pid"] != theirs["pid"]
+    assert [(job["pid"], job["log"]) for job in again] == [
+        (mine["pid"], f"{ME}\n"),
+        (theirs["pid"], f"{NOBODY}\n"),
+    ]
+
+
+def test_a_supervisor_takes_no_job_until_the_daemon_has_stored_its_last(node):
+    unstored = node.start("exit 3")
+    pid = node.hear(unstored, "exit")["pid"]
+    assert node.run("true")["pid"] != pid
+    assert read_record(str(node.spool.folder(unstored) / EXIT))["exit_code"] == 3
+
+
+def test_an_ending_that_the_daemon_has_not_stored_is_synced(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append(os.fstat(file).st_ino))
+    cleanup.sync_exit(str(tmp_path))
+    (tmp_path / EXIT).write_text("{}")
+    cleanup.sync_exit(str(tmp_path))
+    assert synced == [(tmp_path / EXIT).stat().st_ino]
+
+
+@either_owner
+def test_nothing_of_a_job_carries_over_to_the_next(node, uid):
+    hog = "dd if=/dev/zero of=/dev/null bs=100M count=2 status=none"
+    first = node.run(hog, uid=uid, environment={"SECRET": "1"}, umask=0o077)
+    node.supervisors.send(AttemptId.parse("1.1"), {"stop": "too late"})
+    script = (
+        'echo "[$SECRET]"; umask; pwd; ls /proc/$$/fd; grep -E "^Sig(Blk|Ign)" /proc/self/status'
+    )
+    second = node.run(script, uid=uid)
+    assert second["pid"] == first["pid"]
+    none = "0" * 16
+    assert (
+        second["log"].split() == f"[] 0027 {node.work} 0 1 2 SigBlk: {none} SigIgn: {none}".split()
+    )
+    assert second["peak_memory_mib"] < 50 < first["peak_memory_mib"]
+    assert second["cpu_s"] < first["cpu_s"]
+
+
+@either_owner
+def test_each_job_of_a_supervisor_has_its_own_cores_weight_and_groups(node, uid):
+    if node.parents.get("cpu", (2,))[0] != 1:
+        pytest.skip("needs the cpu controller of cgroup v1")
+    group = f"{node.parents['cpu'][1]}/$NAME"
+    script = f"grep Cpus_allowed_list /proc/self/status; cat {group}/cpu.shares; "
+    script += "grep -c $NAME /proc/self/cgroup; cat /proc/$PPID/task/*/cgroup | grep -c $NAME"
+    groups = len({parent for _, parent in node.parents.values()})
+    for number, cpus in enumerate((CPUS[:2], CPUS[-1:], CPUS[:1]), 1):
+        name = {"NAME": f"{node.prefix}{number}.1"}
+        attempt = node.start(f"{AWAIT_GO}; {script}", uid, {"cpus": cpus}, environment=name)
+        node.hear(attempt, "phase")
+        (node.work / "go").touch()
+        _, allowed, *counts = node.finish(attempt)["log"].split()
+        (node.work / "go").unlink()
+        assert allowed.replace("-", ",") == ",".join(map(str, cpus))
+        assert counts == [str(1024 * len(cpus)), str(groups), "0"]
+
+
+def test_a_job_that_ended_frozen_leaves_no_frozen_group_for_the_next(node):
+    idle = node.start("", head=False)
+    node.supervisors.send(idle, {"assign": 1, "cpus": None, "reason": ""})
+    node.supervisors.send(idle, {"stop": "cancelled"})
+    pid = node.finish(idle)["pid"]
+    assert [node.run("echo ran")[key] for key in ("pid", "log")] == [pid, "ran\n"]
+
+
+def test_a_supervisor_whose_epilog_left_a_process_takes_no_other_job(node):
+    epilog = node.work / "epilog"
+    epilog.write_text(f"#!/bin/sh\nsleep 1000 & echo $! > {node.work}/left\n")
+    epilog.chmod(0o755)
+    claim = {"partition": f"{node.prefix}x", "parents": node.parents, "uid": ME}
+    claim |= {"tmpdir": str(node.work / "tmp")}
+    claim["epilog"] = {"path": str(epilog), "timeout_s": 60, "environment": {}}
+    first = node.run("true", claim=claim)
+    left = int((node.work / "left").read_text())
+    try:
+        assert node.run("true")["pid"] != first["pid"]
+        assert alive(left)
+    finally:
+        kill(left)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_the_end_of_a_spare_costs_no_job_and_leaves_no_cgroup(node, isolation, number):
+    pid = node.run("true")["pid"]
+    os.kill(pid, number)
+    eventually(lambda: not os.path.exists(f"/proc/{pid}"))
+    assert node.run("true")["exit_code"] == 0
+    isolation.remove_leftovers(node.prefix, {"2.1"})
+    assert all(group.name.endswith("2.1") for group in node.groups())
+
+
+def test_a_spare_that_is_not_needed_leaves(node, monkeypatch):
+    pid = node.run("true")["pid"]
+    monkeypatch.setattr(spares, "KEPT_S", 0)
+    node.supervisors.receive()
+    eventually(lambda: not alive(pid))
+    assert not node.groups()
+
+
+def test_the_next_agent_adopts_a_supervisors_second_job(node):
+    pid = node.run("true")["pid"]
+    attempt = node.start(f"{AWAIT_GO}; exit 7")
+    node.hear(attempt, "phase")
+    node.supervisors.abandon(attempt)
+    node.supervisors.close()
+    node.supervisors = Supervisors(lambda pid: None, node.spool.scratch)
+    assert node.supervisors.adopt(attempt, node.spool.folder(attempt))
+    (node.work / "go").touch()
+    assert [node.finish(attempt)[key] for key in ("pid", "exit_code")] == [pid, 7]
+
+
+@either_owner
+def test_a_start_that_is_held_up_or_fails_runs_the_job_once_or_says_why(node, uid):
+    os.mkfifo(fifo := node.work / "fifo")
+    fifo.chmod(0o666)
+    assert node.run("cat; echo once", uid=uid, stdin=str(fifo))["log"] == "once\n"
+    (plain := node.work / "plain").write_text("echo no first line\n")
+    plain.chmod(0o755)
+    assert node.run("", uid=uid, argv=[str(plain)])["log"] == "no first line\n"
+    for changes, message in (
+        ({"stdout": str(fifo)}, f"cannot open the log {fifo}: No such device or address"),
+        ({"argv": ["absent"]}, "cannot run absent: No such file or directory"),
+        ({"workdir": "/absent"}, "cannot enter the directory /absent: No such file or directory"),
+        ({"environment": {"A": "\0"}}, "cannot run sh: embedded null byte"),
+    ):
+        job = node.run("true", uid=uid, **changes)
+        assert (job["cause"], job["message"]) == ("user_fault", message)
+
+
+@either_owner
+def test_a_job_is_born_in_its_group_of_cgroup_v2(node, uid):
+    position = own_positions().get(UNIFIED)
+    if position is None or not os.access(position.folder, os.W_OK):
+        pytest.skip("needs a writable cgroup v2 hierarchy")
+    node.parents = {"freezer": (2, str(position.folder))}
+    for number in (1, 2):
+        log = node.run("grep ^0:: /proc/self/cgroup; id -u", uid=uid)["log"]
+        assert log.endswith(f"/{node.prefix}{number}.1\n{uid}\n")
