@@ -7,10 +7,11 @@ import resource
 import signal
 import socket
 import sys
+import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
 from pathlib import Path
 
 import zmq
@@ -70,6 +71,37 @@ def raise_descriptor_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
+@cache
+def _notify_address() -> str | None:
+    address = os.environ.pop("NOTIFY_SOCKET", None)
+    return "\0" + address[1:] if address and address.startswith("@") else address
+
+
+def _notify(message: str) -> None:
+    if address := _notify_address():
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender, suppress(OSError):
+            sender.sendto(message.encode(), socket.MSG_DONTWAIT, address)
+
+
+@contextmanager
+def taking_long() -> Iterator[None]:
+    """Meanwhile systemd ends the service neither for a slow start nor by its watchdog."""
+    done = threading.Event()
+
+    def reassure() -> None:
+        while True:
+            _notify(f"WATCHDOG=1\nEXTEND_TIMEOUT_USEC={60 * 10**6}")
+            if done.wait(5):
+                return
+
+    (thread := threading.Thread(target=reassure)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
 class Loop:
     """A poller that ticks, feeds systemd's watchdog, and ends on SIGTERM or SIGINT."""
 
@@ -78,7 +110,7 @@ class Loop:
         self._stopping = False
         self._hung_up = False
         self._next_tick = 0.0
-        self._notify_address = os.environ.pop("NOTIFY_SOCKET", None)
+        _notify_address()  # Before there is a child to inherit it.
         self._wakeup, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         self.poller.register(self._wakeup, zmq.POLLIN)
@@ -93,14 +125,14 @@ class Loop:
         reload: Callable[[], None] = lambda: None,
     ) -> None:
         """A turn returns true to be called again without waiting. SIGHUP calls `reload`."""
-        self._notify("READY=1")
+        _notify("READY=1")
         while not self._stopping:
             if self._hung_up:
                 self._hung_up = False
                 reload()
             if time.monotonic() >= self._next_tick:
                 self._next_tick = time.monotonic() + TICK_S
-                self._notify("WATCHDOG=1")
+                _notify("WATCHDOG=1")
                 with suppress(BlockingIOError):
                     os.read(self._wakeup, 4096)
                 tick()
@@ -111,7 +143,7 @@ class Loop:
                 log.info("a turn took %.1f s, with %.1f s of CPU time", taken_s, cpu_s)
             if not more:
                 self.poller.poll(max(1, int((self._next_tick - time.monotonic()) * 1000) + 1))
-        self._notify("STOPPING=1")
+        _notify("STOPPING=1")
 
     def _stop(self, *_: object) -> None:
         self._stopping = True
@@ -119,11 +151,6 @@ class Loop:
     def _hang_up(self, *_: object) -> None:
         self._hung_up = True
 
-    def _notify(self, message: str) -> None:
-        if address := self._notify_address:
-            address = "\0" + address[1:] if address.startswith("@") else address
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender, suppress(OSError):
-                sender.sendto(message.encode(), socket.MSG_DONTWAIT, address)
 
 
 class _LineFormatter(logging.Formatter):

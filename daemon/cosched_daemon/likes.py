@@ -26,8 +26,9 @@ class Likes:
         self._ticks_left = 0
 
     def for_page(self, after: int) -> Alike:
-        if not (after and self._ticks_left):
-            self._found, self._ticks_left = {}, _LIKES_KEPT_TICKS
+        self._ticks_left = _LIKES_KEPT_TICKS
+        if not after:
+            self._found = {}
         return self._found
 
     def tick(self) -> None:

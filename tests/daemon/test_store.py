@@ -306,6 +306,13 @@ def test_a_damaged_record_stops_no_migration(place, released):
     assert (7 in store.open_jobs(), count(place, "jobs")) == (False, 8)
 
 
+def test_systemd_is_told_to_wait_for_a_migration(place, released, monkeypatch):
+    told = []
+    monkeypatch.setattr("cosched.service._notify", told.append)
+    place.open()
+    assert told[0].startswith("WATCHDOG=1\nEXTEND_TIMEOUT_USEC=")
+
+
 def test_no_migration_without_the_safety_copy(place, released):
     place.path.with_name("state.format1.db").mkdir()
     with pytest.raises(StoreError, match="safety copy failed"):
