@@ -44,7 +44,13 @@ class Foresight:
         present = free.with_gpus if self._gpu_milli and len(groups) == 1 else free.with_cores
         if shape.gpu_milli and present is not free.with_gpus:
             present = present | free.with_gpus
-        self._sites = {name: self._site(room) for name, room in present.items()}
+        cores, memory_mib, reclaims = self._cores, self._memory_mib, shape.gpu_milli > 0
+        self._sites = {
+            name: self._site(room)
+            for name, room in present.items()
+            if room.memory_mib >= memory_mib
+            and room.cores + reclaims * room.freezable_cores >= cores
+        }
         for site in self._sites.values():
             if max(site.cores, site.memory_mib, site.gpu_milli, site.jobs) <= 0:
                 self._look(site)

@@ -59,6 +59,8 @@ class Queue:
         self.awake: tuple[dict[Shape, None], dict[Shape, None]] = {}, {}
         # The jobs that backfill had yet to try when a pass ran out of work.
         self.untried: tuple[dict[Shape, Window], dict[Shape, Window]] = {}, {}
+        # The lines that have none of those jobs left.
+        self.spent: tuple[set[Line], set[Line]] = set(), set()
         self.heads: list[Head | None] = [None, None]
         # The shapes that do not fit the nodes that are up, even when those are empty.
         self.hopeless: set[Shape] = set()

@@ -179,16 +179,24 @@ class _Pass:
         What is left when the work runs out is tried next time, before whatever has woken since.
         So no stream of events can keep the jobs at the back from their turn.
         """
-        cluster, untried = self._cluster, self._queue.untried[first]
+        cluster, untried, spent = (
+            self._cluster,
+            self._queue.untried[first],
+            self._queue.spent[first],
+        )
         if fresh := not untried:
             untried.update(dict.fromkeys(self._queue.awake[first], ANY_LENGTH))
             self._queue.awake[first].clear()
+            spent.clear()
             self._sift(first, untried)
         if not untried:
             return
         sifted, tried = self._starts if fresh else -1, False
-        turns, limit = Turns(cluster, first, untried, self._now), cluster.work + WORK_PER_STAGE
-        while entry := turns.first():
+        turns, limit = (
+            Turns(cluster, first, untried, self._now, spent),
+            cluster.work + WORK_PER_STAGE,
+        )
+        while entry := turns.first(limit):
             if tried and cluster.work >= limit:
                 return
             job, shape, tried = entry.job, entry.shape, True
@@ -198,7 +206,8 @@ class _Pass:
                 if sifted < self._starts:
                     sifted = self._starts
                     self._sift(first, untried)
-        untried.clear()
+        if not turns.unfinished:
+            untried.clear()
 
     def _sift(self, first: bool, untried: dict[Shape, Window]) -> None:
         """Rules out at once most of what trying each shape would."""

@@ -4,9 +4,11 @@ No job goes before its owner's first would. So users are taken in order, and a u
 looked into only when none of those before could have the turn.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Mapping
 from heapq import heapify, heappop, heapreplace
+from itertools import islice
 
 from cosched.core.cluster import Cluster
 from cosched.core.limits import shapes_allowed
@@ -22,6 +24,8 @@ _HALF_URGENT_S = 3600
 _QUICK_S = 3600
 # A user with more tasks than this in the queue waits behind their own, and is not overdue.
 _FEW_TASKS = 32
+# Going through this many of a line's jobs costs less than finding the first of each shape.
+_TRIED_IN_ORDER = 64
 
 
 def rank_of(cluster: Cluster, entry: Entry, now: float) -> Rank:
@@ -66,32 +70,47 @@ class Turns:
     """Good for as long as no job joins the queue. `windows` may narrow and lose shapes."""
 
     def __init__(
-        self, cluster: Cluster, first: bool, windows: Mapping[Shape, Window], now: float
+        self,
+        cluster: Cluster,
+        first: bool,
+        windows: Mapping[Shape, Window],
+        now: float,
+        spent: set[Line] | None = None,
     ) -> None:
+        """`spent` gathers the lines that have no job left for these windows."""
         self._cluster = cluster
         self._lines = cluster.queue.lines[first]
         self._windows = windows
         self._now = now
+        self._spent = set() if spent is None else spent
         # Each line, with a rank that none of its jobs betters.
         self._bounds: list[tuple[Rank, Line]] = []
         self._falls_seen = -1
-        # For a line whose first job will not do: the first that did, of each shape.
+        # For a line whose first few jobs will not do: the first that did, of each shape.
         self._firsts: dict[Line, list[tuple[Order, Entry]]] = {}
 
-    def first(self) -> Entry | None:
-        """Of the jobs that their shape's window holds, and that are under their queue's limits."""
+    @property
+    def unfinished(self) -> bool:
+        return bool(self._bounds and self._windows)
+
+    def first(self, work_limit: float = math.inf) -> Entry | None:
+        """Of the jobs that their shape's window holds, and that are under their queue's limits.
+
+        It gives up, `unfinished`, once it has ruled out a line and the work is past the limit.
+        """
         cluster, now = self._cluster, self._now
         if self._falls_seen != cluster.fair_share.falls and self._windows:
             self._falls_seen = cluster.fair_share.falls
-            lines = self._lines.values()
+            lines = (line for line in self._lines.values() if line not in self._spent)
             self._bounds = [(rank_of(cluster, line.entries[0], now), line) for line in lines]
             heapify(self._bounds)
-            cluster.work += 2 * len(lines)
         bounds = self._bounds
         while bounds and self._windows:
             bound, line = bounds[0]
             if (entry := self._first_in(line)) is None:
-                heappop(bounds)
+                self._spent.add(heappop(bounds)[1])
+                if cluster.work >= work_limit:
+                    break
             elif (rank := rank_of(cluster, entry, now)) > bound:
                 heapreplace(bounds, (rank, line))
             else:
@@ -100,24 +119,23 @@ class Turns:
 
     def _first_in(self, line: Line) -> Entry | None:
         windows, allowed = self._windows, shapes_allowed(self._cluster, line)
-
-        def window_of(shape: Shape) -> Window | None:
-            return windows.get(shape) if allowed is None or shape in allowed else None
-
-        if not line.entries:
-            return None
-        entry = line.entries[0]
-        if (window := window_of(entry.shape)) and window.holds(entry.length):
-            return entry
         if (firsts := self._firsts.get(line)) is None:
+            for entry in islice(line.entries, min(_TRIED_IN_ORDER, len(windows))):
+                window = windows.get(entry.shape)
+                if (
+                    window
+                    and window.holds(entry.length)
+                    and (allowed is None or entry.shape in allowed)
+                ):
+                    return entry
             shapes = windows.keys() & (line.by_shape.keys() if allowed is None else allowed)
             found = (first_within(line.by_shape.get(shape, []), windows[shape]) for shape in shapes)
-            firsts = self._firsts[line] = [(BY_ORDER(entry), entry) for entry in found if entry]
+            firsts = self._firsts[line] = [(entry.order, entry) for entry in found if entry]
             heapify(firsts)
-            self._cluster.work += 5 + len(shapes)
+            self._cluster.work += 5 + len(windows) // 16 + 2 * len(shapes)
         while firsts:
             _, entry = firsts[0]
-            window = window_of(entry.shape)
+            window = windows.get(entry.shape) if allowed is None or entry.shape in allowed else None
             if window and entry.tasks and window.holds(entry.length):
                 return entry
             if window and (other := first_within(line.by_shape.get(entry.shape, []), window)):
