@@ -25,7 +25,7 @@ def submit(
     """`parents` holds each job that the spec depends on, ended or not, if it exists."""
     if not cluster.nodes:
         raise CoschedError("the cluster has no nodes yet; start an agent first")
-    spec = vet(cluster, spec, caller)
+    spec = gpu_choice.within_deadline(cluster, vet(cluster, spec, caller), caller.user.name, now)
     dependencies.check(spec, parents)
     deadlines.check(spec, now)
     record = JobRecord(cluster.next_number, caller.user, spec, now, "owner" if spec.hold else None)
