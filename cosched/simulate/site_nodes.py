@@ -29,7 +29,8 @@ def read_sinfo(table: Table) -> dict[str, Hardware]:
         if row.cells["cpus"].endswith("+") or row.cells["memory"].endswith("+"):
             raise row.error(f"it sums up unlike nodes; list them with {SINFO}")
         cores = row.whole("cpus", 1, MAX_NODE_CORES)
-        memory_mib = row.whole("memory", 1, MAX_MEMORY_MIB)
+        # sinfo prints no fraction, so 64.000 is refused as it is beside semicolons.
+        memory_mib = row._replace(delimiter=";").whole("memory", 1, MAX_MEMORY_MIB)
         listed = _GRES.findall(row.text("gres"))
         models = [model or UNNAMED_MODEL for model, count in listed for _ in range(int(count))]
         try:

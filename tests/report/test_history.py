@@ -6,7 +6,6 @@ import time
 import msgspec
 import pytest
 from msgspec.structs import replace
-from pytest import approx
 
 from cosched.core.attempt import Ending, Inventory, Measured
 from cosched.core.energy import Energy
@@ -98,7 +97,7 @@ class Site:
             (report.stranded_gpu_hours, lambda s: s.gpus_stranded),
             (report.installed_core_hours, lambda s: s.cores),
         ):
-            assert math.fsum(map(float.__mul__, hours, map(level, steps))) == approx(
+            assert math.fsum(map(float.__mul__, hours, map(level, steps))) == pytest.approx(
                 total, abs=0.01
             )
         return made

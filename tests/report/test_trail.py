@@ -2,7 +2,7 @@
 
 import random
 
-from pytest import approx
+import pytest
 
 from cosched.core.trail import MAX_HOLDINGS, MAX_SPANS, Accrual, Holding, PastAttempt, Trail
 
@@ -22,7 +22,7 @@ def test_thinning_keeps_the_total_and_roughly_the_time():
         total += 5 * rate
     assert len(accrual.spans()) <= MAX_SPANS + 1
     assert sum(span.amount for span in accrual.spans()) == total
-    assert sum(s.within(0, 50_000) for s in accrual.spans()) == approx(first_half, rel=0.01)
+    assert sum(s.within(0, 50_000) for s in accrual.spans()) == pytest.approx(first_half, rel=0.01)
 
 
 def test_the_shortest_attempts_are_forgotten_but_never_the_first():
