@@ -5,6 +5,7 @@ connection. That finds a new leader at once, even while a paused one still seems
 """
 
 import logging
+import struct
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,6 @@ from typing import cast
 
 import msgspec
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from cosched.config.settings import AgentSettings, GatewaySettings
 from cosched.core.errors import BadInputError
@@ -55,6 +55,12 @@ def has_input(socket: zmq.Socket[bytes]) -> bool:
     return bool(cast(int, socket.get(_EVENTS)) & _POLLIN)
 
 
+def events_of(monitor: zmq.Socket[bytes]) -> Iterator[tuple[int, int]]:
+    """Each with its value. pyzmq's own reader would load asyncio and ssl into every service."""
+    while has_input(monitor):
+        yield struct.unpack("=HI", monitor.recv_multipart()[0])
+
+
 class Line:
     """The connection to one address."""
 
@@ -85,8 +91,7 @@ class Line:
 
     def changes(self) -> Iterator[bool]:
         """True for each connection made, and False for each that ends."""
-        while has_input(self.monitor):
-            event = recv_monitor_message(self.monitor)["event"]
+        for event, _ in events_of(self.monitor):
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self.problem, self._stuck, self._keys_failed = "", False, 0
                 self._hang_ups = 0

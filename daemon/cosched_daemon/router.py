@@ -11,13 +11,12 @@ from typing import NamedTuple
 
 import msgspec
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from cosched.core.errors import BadInputError, CoschedError
 from cosched.net import link
 from cosched.net.calls import Reply, decode
 from cosched.net.keys import KeyPair, Peer, read_peers
-from cosched.net.uplink import has_input, tune
+from cosched.net.uplink import events_of, has_input, tune
 from cosched_daemon import audit
 from cosched_daemon.muffler import Muffler
 
@@ -81,10 +80,7 @@ class Router:
             poller.register(socket, zmq.POLLIN)
 
     def closed_connections(self) -> set[int]:
-        closed = set()
-        while has_input(self._monitor):
-            closed.add(recv_monitor_message(self._monitor)["value"])
-        return closed
+        return {descriptor for _, descriptor in events_of(self._monitor)}
 
     def receive(self) -> list[tuple[Sender, link.Upward]]:
         self._authenticate()
