@@ -24,8 +24,9 @@ from cosched.core.policy import Policy
 from cosched.core.request import Group, Request
 from cosched.core.restore import restore
 from cosched.core.schedule import schedule
-from cosched.core.spec import Dependency, JobId, JobSpec
+from cosched.core.spec import MAX_ARRAY_INDEX, ArraySpec, Dependency, JobId, JobSpec
 from cosched.core.submit import submit
+from cosched.predict.runtime import RuntimePredictor
 
 METHOD = """Passes are timed in the scheduling core alone, in CPU time, under the default policy and
 with agents that obey at once. Half of the simulated nodes have 64 cores, and half 32 cores and 4 or
@@ -34,7 +35,7 @@ nodes) and walltimes; each step ends the next job and tops the queue up. A pass 
 amount of work and the next goes on, so the time for all the passes of one step is given too."""
 
 NODES, JOBS, SHAPES, USERS = 2000, 100_000, 1000, 200
-_STEPS = 1000
+_STEPS, _ARRAY_STEPS = 1000, 900
 _WALLTIMES_S = (900, 3600, 4 * 3600, 12 * 3600, 24 * 3600, 48 * 3600)
 
 
@@ -78,7 +79,8 @@ class World:
 
     def __init__(self, nodes: int, shapes: int, seed: int = 1, policy: Policy | None = None):
         self.rng = rng = random.Random(seed)
-        self.cluster = Cluster(policy or Policy())
+        self.cluster = Cluster(policy or Policy(predict=True))
+        self.cluster.predictor = RuntimePredictor()
         self.now = 0.0
         self.passes_ms: list[float] = []
         self.machines = {f"n{number}": machine(number) for number in range(nodes)}
@@ -199,6 +201,19 @@ def filled(nodes: int, jobs: int, shapes: int) -> tuple[World, list[float]]:
     return world, passes_after(world, world.end_next)
 
 
+def task_cost_us(tasks: int) -> float:
+    """To start and end one task of an array."""
+    world = World(1, 0)
+    spec = JobSpec(name="sweep", walltime_s=60, array=ArraySpec(((1, tasks, 1),)))
+    submit(world.cluster, spec, Caller(User(1, "ada")), {}, 0)
+    world.settle()
+    began = time.process_time()
+    for _ in range(_ARRAY_STEPS):
+        world.end_next()
+        world.settle()
+    return 1e6 * (time.process_time() - began) / _ARRAY_STEPS
+
+
 def measure(folder: Path, scale: float = 1) -> list[Row]:
     nodes, jobs = max(16, round(NODES * scale)), max(200, round(JOBS * scale))
     shapes, steps = (max(20, round(n * min(1, scale))) for n in (SHAPES, _STEPS))
@@ -215,6 +230,8 @@ def measure(folder: Path, scale: float = 1) -> list[Row]:
         restart_ms = passes_after(world, lambda: None) + passes_after(world, world.connect)
     finally:
         gc.enable()
+    tasks = min(MAX_ARRAY_INDEX, max(1000, round(1_000_000 * scale)))
+    small_us, large_us = task_cost_us(1000), task_cost_us(tasks)
     size = f"{jobs:,} pending jobs of {shapes:,} shapes on {nodes:,} nodes"
     fewer = f"{jobs // 10:,} jobs"
     return [
@@ -226,4 +243,10 @@ def measure(folder: Path, scale: float = 1) -> list[Row]:
         Row("All the passes to release them and fill the cluster", sum(release_ms) / 1000, "s"),
         Row("The longest pass after a restart", max(restart_ms), "ms", at_most=50),
         Row("The core's part of that restart", restore_s, "s"),
+        Row(
+            f"The core's part of one task, in an array of {tasks:,}",
+            large_us,
+            "µs",
+            against=("1,000", small_us),
+        ),
     ]

@@ -44,6 +44,8 @@ class Foresight:
         present = free.with_gpus if self._gpu_milli and len(groups) == 1 else free.with_cores
         if shape.gpu_milli and present is not free.with_gpus:
             present = present | free.with_gpus
+        if shape.alone:
+            present = {name: room for name, room in present.items() if not room.jobs}
         cores, memory_mib, reclaims = self._cores, self._memory_mib, shape.gpu_milli > 0
         self._sites = {
             name: self._site(room)

@@ -14,11 +14,13 @@ from cosched.core.request import WHOLE_GPU, Request
 ShapeKey = tuple[Request, bool, bool, bool, Kind | None]
 # Lower goes first among one user's jobs: priority, the latest start for its deadline, and age.
 Order = tuple[int, float, int]
+# The same among all: priority, the account's and the user's past use, and the rest of its order.
+Rank = tuple[int, float, float, float, int]
 
 BY_ORDER = attrgetter("order")
 BY_LENGTH = attrgetter("length", "order")
 _LENGTH = attrgetter("length")
-_FEW_LENGTHS = 16
+_FEW_LENGTHS = 8
 
 
 class Lane(NamedTuple):
@@ -75,6 +77,8 @@ class Line:
     # The same, each list sorted `BY_LENGTH`.
     by_shape: "dict[Shape, list[Entry]]" = field(default_factory=dict)
     tasks: int = 0
+    # For `turns`: its first entry when it was last ranked, until when that holds, and the rank.
+    ranked: tuple[Entry, float, Rank] | None = None
     # For `limits`: the cores and GPUs that the user had left, and the shapes that fitted in them.
     allowed: "tuple[tuple[float, float], set[Shape]] | None" = None
 

@@ -12,10 +12,17 @@ from itertools import islice
 
 from cosched.core.cluster import Cluster
 from cosched.core.limits import shapes_allowed
-from cosched.core.shape import ANY_LENGTH, BY_ORDER, Entry, Line, Order, Shape, Window, first_within
-
-# Lower goes first: priority, the account's and the user's past use, and the rest of its `Order`.
-Rank = tuple[int, float, float, float, int]
+from cosched.core.shape import (
+    ANY_LENGTH,
+    BY_ORDER,
+    Entry,
+    Line,
+    Order,
+    Rank,
+    Shape,
+    Window,
+    first_within,
+)
 
 # For a job that is urgent or quick, its owner's use counts for as little as this.
 _LEAST_WEIGHT = 1 / 4
@@ -26,6 +33,8 @@ _QUICK_S = 3600
 _FEW_TASKS = 32
 # Going through this many of a line's jobs costs less than finding the first of each shape.
 _TRIED_IN_ORDER = 64
+# With more lines than this, a pass does not work out every user's standing anew.
+_FEW_LINES = 256
 
 
 def rank_of(cluster: Cluster, entry: Entry, now: float) -> Rank:
@@ -66,6 +75,18 @@ def jobs_ahead(cluster: Cluster, entry: Entry, now: float) -> int:
     return ahead
 
 
+def _ranked(cluster: Cluster, line: Line, now: float) -> Rank:
+    return rank_of(cluster, line.entries[0], now)
+
+
+def _lately_ranked(cluster: Cluster, line: Line, now: float) -> Rank:
+    """A user who has moved up may be noticed a minute late. Lines fall due at different times."""
+    first = line.entries[0]
+    if line.ranked is None or line.ranked[0] is not first or now >= line.ranked[1]:
+        line.ranked = first, now + 30 + first.job.number % 30, rank_of(cluster, first, now)
+    return line.ranked[2]
+
+
 class Turns:
     """Good for as long as no job joins the queue. `windows` may narrow and lose shapes."""
 
@@ -99,10 +120,12 @@ class Turns:
         It gives up, `unfinished`, once it has ruled out a line and the work is past the limit.
         """
         cluster, now = self._cluster, self._now
-        if self._falls_seen != cluster.fair_share.falls and self._windows:
-            self._falls_seen = cluster.fair_share.falls
+        few = len(self._lines) <= _FEW_LINES
+        if self._falls_seen != (falls := cluster.fair_share.falls if few else 0) and self._windows:
+            self._falls_seen = falls
             lines = (line for line in self._lines.values() if line not in self._spent)
-            self._bounds = [(rank_of(cluster, line.entries[0], now), line) for line in lines]
+            ranked = _ranked if few else _lately_ranked
+            self._bounds = [(ranked(cluster, line, now), line) for line in lines]
             heapify(self._bounds)
         bounds = self._bounds
         while bounds and self._windows:
@@ -119,8 +142,10 @@ class Turns:
 
     def _first_in(self, line: Line) -> Entry | None:
         windows, allowed = self._windows, shapes_allowed(self._cluster, line)
+        if allowed is not None and not allowed:
+            return None
         if (firsts := self._firsts.get(line)) is None:
-            for entry in islice(line.entries, min(_TRIED_IN_ORDER, len(windows))):
+            for entry in islice(line.entries, min(_TRIED_IN_ORDER, len(allowed or windows))):
                 window = windows.get(entry.shape)
                 if (
                     window
