@@ -1,6 +1,7 @@
 """Finds columns by any of their usual names, and reads numbers that carry their unit."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from cosched.simulate.rows import Row, Table, find_table
@@ -27,6 +28,20 @@ def table_with(source: Source, names: Sequence[str], what: str) -> Table:
 
 def column(table: Table, names: Sequence[str]) -> str | None:
     return next((name for name in names if name in table.header), None)
+
+
+class Labels:
+    """Names that differ only in case or in Unicode's form are one, as it was first spelt."""
+
+    def __init__(self) -> None:
+        self._spellings: dict[str, str] = {}
+
+    def of(self, row: Row, name: str | None) -> str:
+        text = row.text(name) if name else ""
+        folded = unicodedata.normalize("NFKC", text).casefold()
+        if folded.rstrip(":") in ("total", "totals", "grand total"):
+            raise row.error(f"{text!r} looks like a row of sums; remove or rename it")
+        return self._spellings.setdefault(folded, text)
 
 
 def number(row: Row, name: str, low: float, high: float) -> float:

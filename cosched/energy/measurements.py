@@ -33,7 +33,8 @@ def read_measurements(sources: Sequence[Source], *, one_workload: bool = False) 
 
     With `one_workload` there are few rows, so only those that state no limit are at full power.
     """
-    rows = [row for source in sources for row in _rows(source)]
+    labels = columns.Labels()
+    rows = [row for source in sources for row in _rows(source, labels)]
     limits_w: dict[str, set[int | None]] = {}
     for _, run in rows:
         limits_w.setdefault(run.model, set()).add(run.power_limit_w)
@@ -59,7 +60,7 @@ def measurements_of(jobs: Iterable[JobView]) -> Measurements:
     return found
 
 
-def _rows(source: Source) -> list[tuple[str, Run]]:
+def _rows(source: Source, labels: columns.Labels) -> list[tuple[str, Run]]:
     table = columns.table_with(source, columns.POWER, "power")
     power, time = columns.column(table, columns.POWER), columns.column(table, _TIME)
     if power is None or time is None:
@@ -82,12 +83,12 @@ def _rows(source: Source) -> list[tuple[str, Run]]:
             raise row.error(f"{model} is empty")
         limited = limit and row.text(limit).lower() not in _NO_LIMIT
         run = Run(
-            row.text(model) if model else file_model,
+            labels.of(row, model) or file_model,
             round(columns.number(row, limit, 1, 99_999)) if limit and limited else None,
             columns.number(row, time, 1e-6, 1e10),
             columns.number(row, power, 1, 10_000),
         )
-        found.append(("/".join(map(row.text, naming)), run))
+        found.append(("/".join(labels.of(row, name) for name in naming), run))
     if not found:
         raise source.error("it has a header, but no rows")
     return found

@@ -70,10 +70,11 @@ def read_samples(source: Source, inputs: Iterable[str] = ()) -> list[Sample]:
         eligible = name and name not in (workload, gpu_model) and not _NO_INPUT.search(name)
         if eligible and _is_numeric(rows, name):
             signals[name] = name if signal_name(name) in signals.values() else signal_name(name)
+    labels = columns.Labels()
     return [
         Sample(
-            (row.text(gpu_model) if gpu_model else "") or ANY_GPU,
-            row.text(workload) if workload else "",
+            labels.of(row, gpu_model) or ANY_GPU,
+            labels.of(row, workload),
             {
                 signal: columns.number(row, name, 0, _LARGEST)
                 for name, signal in signals.items()
@@ -100,5 +101,7 @@ def samples_of(jobs: Iterable[JobView]) -> list[Sample]:
 def _is_numeric(rows: list[Row], name: str) -> bool:
     """If most cells are. The others are then errors, and do not quietly lose the column."""
     cells = [row.cells[name] for row in rows if not _ABSENT.fullmatch(row.cells[name])]
-    numbers = sum(bool(re.fullmatch(r"[-+\d.,eE]+ ?(%|MHz|MiB)?", cell)) for cell in cells)
+    numbers = sum(
+        bool(re.fullmatch(r"[-+]?[.,]?\d[-+\d.,eE\s']*(%|MHz|MiB)?", cell)) for cell in cells
+    )
     return 2 * numbers > len(cells)

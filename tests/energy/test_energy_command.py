@@ -74,6 +74,7 @@ def test_a_workload_is_scored_by_a_fit_that_has_not_seen_it(answer):
 def test_a_table_is_read_as_people_save_it(answer):
     save("plain.csv", readings())
     commas = [[str(cell).replace(".", ",") for cell in row] for row in readings()]
+    commas[2][1] = commas[2][1].upper()
     save("saved.csv", [["Power of our GPUs"], [], *commas], ";", "utf-16")
     assert answer("fit saved.csv") == answer("fit plain.csv")
 
@@ -137,6 +138,8 @@ def test_the_simulator_compares_objectives_and_heeds_a_jobs_own(answer):
         ("fit f", "util,power_w\n1,-50\n", "line 2: power_w is -50"),
         ("fit f", "run_time,power_w\n1,50\n", "no column of utilisation"),
         ("fit f --inputs utli", "util,power_w\n1,50\n", "did you mean util"),
+        ("fit f", "app,util,power_w\na,1,50\nTotal,1,50\n", "line 3: 'Total' looks like a row of"),
+        ("fit f", "clock,power_w\n1 200,50\n", "line 2: clock is '1 200'"),
         ("fit f -o f", "", "would be overwritten"),
         ("learn f", "time_s,power_w\n1,50\n", "names no GPU"),
         ("learn f", "gpu_model,power_w\nA,50\n", "no column of time"),
