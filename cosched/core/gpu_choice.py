@@ -54,7 +54,7 @@ def best_room(
 ) -> list[Part] | None:
     """None if the job has no preference, or no one model has room for it.
 
-    A model that nothing is known about goes first, since only a run there can tell.
+    Once the workload's runs are seen to teach, a model that nothing is known about goes first.
     """
     if not (best := _ranked(cluster, job, now)):
         return None
@@ -62,7 +62,9 @@ def best_room(
     if len(offered) < 2:
         return None
     known = dict.fromkeys(option.model for option in best)
-    untried = [] if job.spec.deadline else [model for model in offered if model not in known]
+    whole = all(group.gpu_milli == WHOLE_GPU for group in shape.request.groups)
+    learns = whole and job.spec.deadline is None and any(option.longest_s for option in best)
+    untried = [model for model in offered if model not in known] if learns else []
     for model in (*untried, *known):
         narrowed = copy.copy(shape)
         narrowed.request = _on(shape.request, model)

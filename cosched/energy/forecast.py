@@ -51,11 +51,16 @@ class Setback(Struct, frozen=True, array_like=True):
         return option.model == self.model and as_low
 
 
-def setback_of(task: Task) -> Setback | None:
+def setback_of(task: Task, model: str) -> Setback | None:
+    """For a task on that model that gave no `Run`.
+
+    One that completed unmeasured counts too, or a GPU with no meter would be on trial for ever.
+    """
+    if task.state is State.TIMEOUT:
+        return Setback(model, next((s.power_limit_w for s in task.shares if s.gpu_milli), None))
+    failed = task.state in (State.FAILED, State.OUT_OF_MEMORY)
     draw = task.measured.energy.gpu_draw if task.measured and task.measured.energy else None
-    if draw is None or task.state not in (State.FAILED, State.TIMEOUT, State.OUT_OF_MEMORY):
-        return None
-    return Setback(draw.model, draw.power_limit_w if task.state is State.TIMEOUT else None)
+    return Setback(model, None) if failed or (task.state is State.COMPLETED and not draw) else None
 
 
 def run_of(task: Task) -> Run | None:

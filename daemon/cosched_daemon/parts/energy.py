@@ -11,8 +11,9 @@ from cosched.config.settings import DaemonSettings
 from cosched.core import gpu_choice
 from cosched.core.effects import Effects
 from cosched.core.errors import CoschedError
-from cosched.core.job import Caller
+from cosched.core.job import Caller, Task
 from cosched.core.objective import Offer, Option, Workload
+from cosched.core.request import WHOLE_GPU
 from cosched.energy.forecast import Forecaster, Setback, predictions, run_of, setback_of
 from cosched.energy.profiles import Profiles, Run, read_profiles
 from cosched.net.calls import Reply
@@ -53,11 +54,7 @@ class Objectives(Part):
 
     def committed(self, effects: Effects, now: float) -> None:
         for task in effects.tasks.values():
-            if (
-                task.measured
-                and task.measured.energy
-                and (news := run_of(task) or setback_of(task))
-            ):
+            if task.ended_at is not None and (news := run_of(task) or self._setback(task)):
                 number = task.id.job
                 if record := effects.jobs.get(number) or self.host.store.record(number):
                     self._learn(gpu_choice.workload_of(record.owner.name, record.spec), news, now)
@@ -75,6 +72,15 @@ class Objectives(Part):
             call.max_slowdown or gpu_choice.goal(cluster, record.spec)[1],
         )
         asker.reply(Reply.of(found))
+
+    def _setback(self, task: Task) -> Setback | None:
+        for share in task.shares:
+            if share.gpu_milli and (node := self.host.cluster.nodes.get(share.node)):
+                hardware = node.record.hardware
+                for gpu in () if hardware.emulated else hardware.gpus:
+                    if share.gpu_milli.get(gpu.uuid) == WHOLE_GPU:
+                        return setback_of(task, gpu.model)
+        return None
 
     def _learn(self, workload: Workload, news: Run | Setback, now: float) -> None:
         forecaster = self._forecaster
