@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -67,26 +67,20 @@ class Client:
 
         Jobs are sent in batches, so some beyond the last that was yielded may be stored too.
         """
-        pong, unsent = self._recent_pong(), iter(jobs)
-        waiting: list[calls.Submit] = []
-        while True:
-            more = islice(unsent, _BATCH_JOBS - len(waiting))
-            waiting += [calls.Submit(calls.fresh_key(), *job) for job in more]
-            if not waiting:
-                return
-            try:
-                if pong.protocol < 2:
-                    raise TooOldError
+        unsent = (calls.Submit(calls.fresh_key(), *job) for job in jobs)
+        pong, waiting = self._recent_pong(), list(islice(unsent, _BATCH_JOBS))
+        with suppress(TooOldError):
+            while waiting:
                 taken, refusal = self._persist_in_submit(
                     _batch(waiting), tuple[list[Submitted], calls.Reply | None]
                 )
-            except TooOldError:
-                check_understood(pong, waiting[0].spec, waiting[0].payload)
-                taken, refusal = [self.deliver(waiting[0])], None
-            yield from taken
-            del waiting[: len(taken)]
-            if refusal:
-                refusal.unwrap(type(None))
+                yield from taken
+                if refusal:
+                    refusal.unwrap(type(None))
+                waiting = waiting[len(taken) :] + list(islice(unsent, len(taken)))
+        for call in chain(waiting, unsent):
+            check_understood(pong, call.spec, call.payload)
+            yield self.deliver(call)
 
     def _recent_pong(self) -> Pong:
         """An absent daemon is an error at once. Only a call that may have arrived is retried."""

@@ -200,6 +200,7 @@ def test_endings_are_read_by_period_in_pages(model):
     third, second, first = between()
     assert [first.job, second.job, third.job] == jobs
     assert between(second.at, first.at) == between(after=third, limit=1) == [second]
+    assert model.store.endings.search(0, "ada", None, second.at, 9) == (jobs[:2], None)
 
 
 def test_a_large_arrays_tasks_are_read_in_pages(model, monkeypatch):
