@@ -88,7 +88,7 @@ function columns(id, title, labels, series, show, yaxis = {}) {
     text: y.map((value) => (value === null ? "" : show(value))), textposition: "outside", cliponaxis: false, constraintext: "none",
   }).filter(Boolean);
   const top = 1.15 * Math.max(1e-3, ...series.flatMap(([, y]) => y));
-  const layout = layoutOf(title, { xaxis: { type: "category", fixedrange: true }, yaxis: { range: [0, top], ...yaxis } });
+  const layout = layoutOf(title, { xaxis: { type: "category", fixedrange: true, automargin: true }, yaxis: { range: [0, top], ...yaxis } });
   return document.getElementById(id) && Plotly.newPlot(id, traces, layout, CONFIG);
 }
 
