@@ -7,6 +7,7 @@ are stored: a new field needs a default.
 import math
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
+from functools import lru_cache
 from operator import itemgetter
 from typing import Literal, NamedTuple, Protocol
 
@@ -152,7 +153,7 @@ class Task(Struct, omit_defaults=True):
         return bit_of(self.id)
 
 
-class JobRecord(Struct, omit_defaults=True):
+class JobRecord(Struct, omit_defaults=True, gc=False):
     number: int
     owner: User
     spec: JobSpec
@@ -255,8 +256,7 @@ class Job(TaskSets):
     @property
     def length(self) -> tuple[float, float]:
         """Its span, which is the time that backfill needs to find for it, and its walltime."""
-        walltime_s = self.spec.walltime_s or math.inf
-        return max(self.runtime_s or walltime_s, walltime_s - MOST_OVERRUN_S), walltime_s
+        return _length(self.runtime_s, self.spec.walltime_s or math.inf)
 
     @property
     def latest_start(self) -> float:
@@ -307,6 +307,12 @@ class Job(TaskSets):
     def next_to_start(self) -> JobId | None:
         index = self.first_ready() if self.startable_count() else None
         return None if index is None else self.task_id(index)
+
+
+@lru_cache(maxsize=4096)
+def _length(runtime_s: int | None, walltime_s: float) -> tuple[float, float]:
+    """Cached so that a long queue's entries share these."""
+    return max(runtime_s or walltime_s, walltime_s - MOST_OVERRUN_S), walltime_s
 
 
 def fill_obstacle(spec: JobSpec) -> str | None:

@@ -101,7 +101,7 @@ class Mail(Struct, frozen=True, omit_defaults=True):
     each_task: bool = False
 
 
-class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     name: Label
     request: Request = Request()
     walltime_s: Seconds | None = None
