@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from cosched import home
+from cosched import home, places
 from cosched.cli.main import guarded
 from cosched.config.reader import read_settings
 from cosched.config.settings import DaemonSettings
@@ -301,8 +301,8 @@ def test_commands_on_a_standbys_host_go_through_its_gateway(tmp_path, monkeypatc
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     for name in ("DAEMON_SOCKET", "GATEWAY_SOCKET"):
-        monkeypatch.setattr(home, name, tmp_path / name)
+        monkeypatch.setattr(places, name, str(tmp_path / name))
         (tmp_path / name).touch()
-    assert home.find_socket() == home.DAEMON_SOCKET
-    home.standby_sign(home.DAEMON_SOCKET).touch()
-    assert home.find_socket() == home.GATEWAY_SOCKET
+    assert home.find_socket() == tmp_path / "DAEMON_SOCKET"
+    home.standby_sign(tmp_path / "DAEMON_SOCKET").touch()
+    assert home.find_socket() == tmp_path / "GATEWAY_SOCKET"
