@@ -10,6 +10,7 @@ import os
 import select
 import signal
 import time
+from functools import partial
 from typing import Any
 
 from cosched_agent.supervisor import cleanup, hooks, kernel, processes
@@ -46,6 +47,8 @@ class Attempt:
         self._folder = folder
         self._plan = plan
         self.partition = Partition(plan["claim"]["parents"], plan["claim"]["partition"], earlier)
+        # Not a method: the freezer's reference would keep each plan in memory until a collection.
+        self._members = partial(_members, self.partition)
         self._freezer = Freezer(self.partition, self._members)
         self._assignment = 0
         self._main: Child | None = None
@@ -159,13 +162,13 @@ class Attempt:
             now = time.monotonic()
             if not self._freezer.frozen:
                 self._keep_time(now)
+            if self._verdict and (now >= self._kill_at or not self._reap()):
+                return
             if now >= self._check_at:
                 self._check_limits(now)
                 if not self._announced:
                     self._announced = True
                     self._control.announce()
-            if self._verdict and (now >= self._kill_at or not self._reap()):
-                return
             clock = math.inf if self._freezer.frozen else self._clock.due
             if self._starvation:
                 clock = max(clock, now + LEAST_INTERVAL_S)
@@ -197,6 +200,7 @@ class Attempt:
                 self._plan["limits"]["filling"] = filling = message.get("filling", False)
                 self.partition.set_priority(len(cpus), filling=filling)
                 self._thaw(cpus)
+            self._check_at = min(self._check_at, time.monotonic() + 1)
             self._control.announce(**message.get("brief", {}), paused=False)
         self._control.announce(assigned=self._assignment)
 
@@ -269,8 +273,12 @@ class Attempt:
         limits = self._plan["limits"]
         has_memory = self.partition.enforces("memory")
         has_cpuset = self.partition.enforces("cpuset")
-        young = now - (self._clock.started or now) < 10
-        self._check_at = now + (0.1 if young and not has_memory else 1)
+        age_s = now - (self._clock.started or now)
+        if has_memory and has_cpuset and not (limits["filling"] or self._freezer.frozen):
+            # The kernel enforces. This only learns of a kill that spared the job's main process.
+            self._check_at = now + min(5, max(1, age_s / 2))
+        else:
+            self._check_at = now + (0.1 if age_s < 10 and not has_memory else 1)
         pids = set() if has_memory and has_cpuset else self._members()
         if self._freezer.frozen:
             self._freezer.hold()
@@ -375,10 +383,6 @@ class Attempt:
 
         self._owner.run(append, timeout_s=5)
 
-    def _members(self) -> set[int]:
-        family = processes.descendants(os.getpid()) if processes.has_children() else set()
-        return family | self.partition.pids()
-
     def _write(self, name: str, text: str, mode: int) -> str:
         """Exclusive, which for the claim is what starts an attempt at most once."""
         path = f"{self._folder}/{name}"
@@ -388,6 +392,11 @@ class Attempt:
         finally:
             os.close(file)
         return path
+
+
+def _members(partition: Partition) -> set[int]:
+    family = processes.descendants(os.getpid()) if processes.has_children() else set()
+    return family | partition.pids()
 
 
 def _as_a_shell_reports(code: int) -> int:

@@ -90,9 +90,10 @@ class Owner(NamedTuple):
     def make_folder(self, path: str, links: dict[str, str]) -> None:
         """By descriptor, since others may be able to rename things in the folder above."""
         os.mkdir(path, 0o700)
+        if not (giving := os.geteuid() != self.uid) and not links:
+            return
         folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
-            giving = os.geteuid() != self.uid
             if giving and (os.fstat(folder).st_uid != os.geteuid() or os.listdir(folder)):
                 raise OSError(f"{path} was replaced while it was being made")
             for link, target in links.items():

@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Sequence
+from functools import lru_cache
 
 _SETSIGDEF, _SETSIGMASK, _SETSID, _SETCGROUP = 0x04, 0x08, 0x80, 0x100
 # More than any C library's structures take.
@@ -29,15 +30,7 @@ def posix_spawn(
         raise ValueError("C cannot take this text")
     # This is where the search for the program looks.
     os.putenv(b"PATH", environment[b"PATH"])
-    pid, actions, attributes = ctypes.c_int(), _Opaque(), _Opaque()
-    _check(_libc.posix_spawnattr_init(attributes))
-    _check(_libc.posix_spawnattr_setsigdefault(attributes, _ALL_SIGNALS))
-    _check(_libc.posix_spawnattr_setsigmask(attributes, _NO_SIGNALS))
-    flags = _SETSIGDEF | _SETSIGMASK | _SETSID
-    if cgroup is not None:
-        _check(_libc.posix_spawnattr_setcgroup_np(attributes, cgroup))
-        flags |= _SETCGROUP
-    _check(_libc.posix_spawnattr_setflags(attributes, flags))
+    pid, actions, attributes = ctypes.c_int(), _Opaque(), _attributes(cgroup)
     _check(_libc.posix_spawn_file_actions_init(actions))
     try:
         _check(_libc.posix_spawn_file_actions_addchdir_np(actions, directory))
@@ -50,9 +43,24 @@ def posix_spawn(
     return pid.value
 
 
+@lru_cache(maxsize=1)
+def _attributes(cgroup: int | None) -> "ctypes.Array[ctypes.c_uint64]":
+    attributes, flags = _Opaque(), _SETSIGDEF | _SETSIGMASK | _SETSID
+    _check(_libc.posix_spawnattr_init(attributes))
+    _check(_libc.posix_spawnattr_setsigdefault(attributes, _ALL_SIGNALS))
+    _check(_libc.posix_spawnattr_setsigmask(attributes, _NO_SIGNALS))
+    if cgroup is not None:
+        _check(_libc.posix_spawnattr_setcgroup_np(attributes, cgroup))
+        flags |= _SETCGROUP
+    _check(_libc.posix_spawnattr_setflags(attributes, flags))
+    return attributes
+
+
 def _array(texts: Sequence[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
     """Each length is a type of its own, which is slow to make, so they are rounded up."""
-    return (ctypes.c_char_p * (1 << len(texts).bit_length()))(*texts)
+    array = (ctypes.c_char_p * (1 << len(texts).bit_length()))()
+    array[: len(texts)] = texts
+    return array
 
 
 def _check(number: int) -> None:

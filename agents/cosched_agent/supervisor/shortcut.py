@@ -18,7 +18,6 @@ from functools import cache
 from cosched_agent.supervisor import kernel, posix_spawn, processes
 from cosched_agent.supervisor.newborn import Start
 from cosched_agent.supervisor.owner import LOG_FLAGS
-from cosched_agent.supervisor.partition import write
 
 _STALLED_S = 0.2
 _NULL = os.fsencode(os.devnull)
@@ -105,8 +104,9 @@ def _serve() -> None:
 
 def _spawn_inside(start: Start) -> int | None:
     partition, group = start.partition, None
-    ways_out = [f"{folder.rpartition('/')[0]}/tasks" for folder in partition.v1_groups]
-    if not all(map(_is_writable, ways_out)):
+    try:
+        ways_out = [_way_out(folder.rpartition("/")[0]) for folder in partition.v1_groups]
+    except OSError:
         return None
     umask = os.umask(start.umask)
     try:
@@ -122,14 +122,14 @@ def _spawn_inside(start: Start) -> int | None:
     finally:
         os.umask(umask)
         for way_out in ways_out:
-            write(way_out, 0)
+            os.write(way_out, b"0")
         if group is not None:
             os.close(group)
 
 
 @cache
-def _is_writable(path: str) -> bool:
-    return os.access(path, os.W_OK)
+def _way_out(parent: str) -> int:
+    return os.open(f"{parent}/tasks", os.O_WRONLY)
 
 
 def _files(start: Start) -> list[tuple[int, bytes, int]]:
