@@ -44,16 +44,17 @@ class Scheduler(Protocol):
 
 
 class Cosched:
-    name = "cosched"
-
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, *, forking: bool = False) -> None:
+        """A job with little memory is started by a fork, as another user's would be."""
+        self.name = "cosched, forking" if forking else "cosched"
+        self._options = {"output": os.devnull} | ({"mem": "48M"} if forking else {})
         self.home = home
         self.client = cosched.Client(home.path)
         self._ids: list[str] = []
 
     def submit(self, command: Sequence[str], *, cores: int = 1, tasks: int | None = None) -> None:
         array = range(tasks) if tasks else None
-        self._ids.append(self.client.submit(command, cores=cores, array=array, output=os.devnull))
+        self._ids.append(self.client.submit(command, cores=cores, array=array, **self._options))
 
     def finish(self) -> None:
         ids, self._ids = self._ids, []
