@@ -1,6 +1,5 @@
 """Turns the daemon's launch order into a supervisor's plan: limits, files and environment."""
 
-import json
 import os
 import shlex
 from collections.abc import Collection, Mapping
@@ -16,7 +15,7 @@ from cosched.log_paths import expand_path
 from cosched.net.link import LaunchOrder
 from cosched.payload import JOB_VARIABLES, Payload
 from cosched.shells import script_to_run
-from cosched_agent import dialects, mpi, mps, ports
+from cosched_agent import dialects, fast_json, mpi, mps, ports
 from cosched_agent.machine import Machine
 from cosched_agent.readings import Resident
 from cosched_agent.spool import Spool
@@ -123,7 +122,7 @@ class Planner:
         facts = _job_variables(order) | foreign.job_variables
         facts |= mpi.launch_variables(shared or str(folder), launcher)
         defaults = _defaults(order, node_variables, hosts[0], resident.port)
-        files[_VARIABLES] = json.dumps({"job": defaults | facts, "node": node_variables})
+        variables = fast_json.encode({"job": defaults | facts, "node": node_variables})
         warning = spec.warning_signal
         script = script_to_run(payload) if head else None
         return Plan(
@@ -145,7 +144,7 @@ class Planner:
             login=payload.login,
             environment=_environment(defaults, payload, facts | node_variables) if head else {},
             node_variables=_as_texts(node_variables),
-            files=_as_texts(files),
+            files=_as_texts(files) | {_VARIABLES: as_text(variables)},
             links=links,
             umask=payload.umask,
             workdir=as_text(spec.workdir),
@@ -228,7 +227,10 @@ def _environment(
     defaults: dict[str, str], payload: Payload, facts: dict[str, str]
 ) -> dict[str, str]:
     """The submitter's environment, over our defaults and under our facts."""
-    submitted = {as_text(name): as_text(value) for name, value in payload.environment.items()}
+    submitted = {
+        name.decode("latin-1"): value.decode("latin-1")
+        for name, value in payload.environment.items()
+    }
     ours = " ".join(sorted((defaults.keys() - submitted) | facts.keys()))
     return defaults | submitted | _as_texts(facts) | {JOB_VARIABLES: ours}
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from cosched.core.attempt import AttemptId
 from cosched.net.framing import socket_address
+from cosched_agent import fast_json
 from cosched_agent.spares import Spares
 from cosched_agent.supervisor.channel import Channel
 from cosched_agent.supervisor.plan import CONTROL
@@ -64,7 +65,7 @@ class Supervisors:
     def send(self, attempt: AttemptId, message: Mapping[str, object]) -> bool:
         channel = self._channels.get(attempt)
         if channel:
-            channel.send(message)
+            channel.send_encoded(fast_json.encode(message))
             self._watch(attempt, channel)
         return channel is not None
 

@@ -15,7 +15,10 @@ class Channel:
         self._received = bytearray()
 
     def send(self, message: Mapping[str, object]) -> None:
-        self.unsent += json.dumps(message).encode() + b"\n"
+        self.send_encoded(json.dumps(message).encode())
+
+    def send_encoded(self, message: bytes) -> None:
+        self.unsent += message + b"\n"
         self.flush()
 
     def flush(self) -> None:
