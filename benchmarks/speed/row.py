@@ -25,7 +25,7 @@ class Row:
         return None if self.at_least is None else self.judged >= self.at_least
 
     def cells(self) -> list[str]:
-        """As in `HEADING`."""
+        """The measure, and then as in `HEADING`."""
         unit = "x" if self.against else self.unit
         bounds = (("≤", self.at_most), ("≥", self.at_least))
         return [
@@ -38,7 +38,7 @@ class Row:
         ]
 
 
-HEADING = ["Measure", "cosched", "Against", "Ratio", "Target", ""]
+HEADING = ["cosched", "Against", "Ratio", "Target", ""]
 
 
 def _amount(number: float, unit: str) -> str:

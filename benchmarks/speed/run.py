@@ -89,7 +89,11 @@ def as_markdown(results: dict[str, list[Row]], load: float) -> str:
         f"HyperQueue {importlib.metadata.version('hyperqueue')}. "
     )
     summary += _VERIFIED if _ON_A_LIVE_NODE & results.keys() else ""
-    return f"{table([HEADING, *(row.cells() for row in rows)])}\n\n{textwrap.fill(summary, 100)}"
+    tables = (
+        table([[PARTS[part], *HEADING], *(row.cells() for row in its_rows)])
+        for part, its_rows in results.items()
+    )
+    return "\n\n".join([textwrap.fill(summary, 100), *tables])
 
 
 def methods() -> str:
