@@ -40,7 +40,7 @@ class Reservation:
     in_the_way: list[Tenant]
     # It can start only by taking cores that are kept for GPUs.
     takes_reserve: bool = False
-    # It has slipped so far that no job may pass it on a prediction.
+    # No job may pass it on a prediction: it has slipped far, or whole nodes stand idle for it.
     firm: bool = False
     _sieve: Sieve | None = None
 
@@ -121,7 +121,8 @@ def reserve(
             found = plan(cluster, view, shape, departures, now)
         if found:
             found.takes_reserve = not honour_reserve
-            found.firm = head is not None and found.at > head.earliest_at + MOST_SLIP_S
+            slipped = head is not None and found.at > head.earliest_at + MOST_SLIP_S
+            found.firm = slipped or views.needs_reserve(shape)
         return found
 
     if head and head.preempted:

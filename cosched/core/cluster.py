@@ -186,6 +186,8 @@ class Cluster:
         """Call when a node's state, hardware or GPU faults change."""
         node.recount()
         self._publish(node)
+        # Or the first pass after a restart would have to file every node.
+        self.free.keep_up()
         if node.state == "up":
             self.fleet_up.put(node.record.name, node.record.hardware)
             self.queue.hopeless.clear()

@@ -23,6 +23,7 @@ from cosched.core.views import Views
 
 # What starves a filler may be no job at all, and then moving does not help.
 _FIRST_BACKOFF_S, _MOST_DOUBLINGS = 60, 6
+_WORK_TO_START = 100
 
 
 class Pass(Protocol):
@@ -54,7 +55,7 @@ def promote(cluster: Cluster, work: Pass, now: float) -> None:
             cluster.queue.wake()
 
 
-def fill(cluster: Cluster, work: Pass, now: float) -> None:
+def fill(cluster: Cluster, work: Pass, now: float, work_limit: int) -> None:
     """Those that have started come first. Every node reports often, so each is soon tried."""
     shapes = cluster.queue.fillers
     nodes = list(cluster.nodes.values() if any(shapes.values()) else cluster.touched)
@@ -63,7 +64,10 @@ def fill(cluster: Cluster, work: Pass, now: float) -> None:
     for node in nodes:
         if node.slack.takes_fillers:
             _reseat(cluster, node, now)
-            while shapes and node.state == "up" and _start_one(cluster, work, node, now):
+            while shapes and node.state == "up" and cluster.work < work_limit:
+                if not _start_one(cluster, work, node, now):
+                    break
+                cluster.work += _WORK_TO_START
                 work.forget_plans()
 
 
@@ -119,6 +123,7 @@ def _start_one(cluster: Cluster, work: Pass, node: Node, now: float) -> bool:
         return False
     shapes = [shape for shape in queue.fillers if shape.cores <= room]
     tops = {shape: best for shape in shapes if (best := first_of_shape(cluster, shape, now))}
+    cluster.work += sum(len(shape.lines) for shape in shapes)
     windows = dict.fromkeys(tops, ANY_LENGTH)
     while tops:
         shape = min(tops, key=lambda shape: tops[shape][0])

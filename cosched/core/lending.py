@@ -53,13 +53,20 @@ def cheapest(cluster: Cluster, able: list[Tenant], cores: int) -> tuple[float, l
     return min(((sum(map(harm, o)), o) for o in options), key=lambda pair: pair[0], default=None)
 
 
-def thaw_delay_s(node: Node, cores: int, now: float, *, predicted: bool = False) -> float:
-    """How long until this many more cores come free here: by walltimes, unless `predicted`."""
+def thaw_delay_s(node: Node, cores: int, now: float, trust: float = 0) -> float:
+    """How long until this many more cores come free here.
+
+    With a `trust` of 0 jobs take their walltimes, and with 1 their predictions.
+    """
+
+    def end_of(tenant: Tenant) -> float:
+        latest = tenant.ends_at
+        likely = tenant.expected_end(now) if trust else latest
+        return likely if math.isinf(latest) else latest + trust * (likely - latest)
+
     missing = cores + node.room.owed_cores
     for ends_at, held in sorted(
-        (t.expected_end(now) if predicted else t.ends_at, len(t.held_cores))
-        for t in node.tenants.values()
-        if t.held_cores
+        (end_of(t), count) for t in node.tenants.values() if (count := len(t.held_cores))
     ):
         missing -= held
         if missing <= 0:

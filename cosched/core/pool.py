@@ -62,9 +62,14 @@ class Pool:
                 self.gpu_milli -= sum(room.gpu_milli.values())
                 self.gpu_news[node] = None
 
+    def keep_up(self) -> None:
+        """Files what has changed now, unless that takes a renumbering, which can wait."""
+        if len(self._names) == len(self._known):
+            self.catch_up()
+
     def sieve_of(self, rooms: Iterable[Room]) -> Sieve:
         """Good until a new node is enrolled."""
-        self._catch_up()
+        self.catch_up()
         sieve = Sieve()
         for room in rooms:
             bit = 1 << self._positions[room.node]
@@ -86,7 +91,7 @@ class Pool:
         those that might take all the chunks.
         """
         if self._changed:
-            self._catch_up()
+            self.catch_up()
         chunks, size = group.count if together else 1, group.cores
         cores, memory_mib = chunks * size, chunks * (group.memory_mib or 0)
         own = self._for_gpus if group.gpus else self._for_cpus
@@ -134,7 +139,7 @@ class Pool:
         if group.host is not None:
             yield from [self.rooms[group.host]] if group.host in self.rooms else []
             return
-        self._catch_up()
+        self.catch_up()
         for ladder in () if group.gpus else self._by_cores:
             for free in sorted(ladder.rungs, reverse=not tightest_first):
                 if free >= group.cores and (nodes := ladder.rungs[free] & among):
@@ -159,7 +164,7 @@ class Pool:
             nodes = self._with_need[key] = sum(fitting)
         return nodes
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         if len(self._names) < len(self._known):
             self._number()
         for name in self._changed:

@@ -28,6 +28,7 @@ def restore(
     for record in nodes:
         cluster.install(Node(record))
     cluster.survey()
+    cluster.free.catch_up()
     clashes.recall(cluster, now)
     open_jobs = [jobs[number] for number in sorted(jobs) if not jobs[number].ended]
     cluster.jobs.update((job.number, job) for job in open_jobs)

@@ -56,7 +56,7 @@ def schedule(cluster: Cluster, now: float) -> None:
         work.serve(first=False)
     parting.keep_apart(cluster, now)
     if cluster.fillers or cluster.queue.fillers:
-        filling.fill(cluster, work, now)
+        filling.fill(cluster, work, now, cluster.work + WORK_PER_STAGE)
     cluster.stranding.settle(cluster.touched, now)
     cluster.touched.clear()
     dependencies.propagate(cluster, now, releases_left)
@@ -157,6 +157,8 @@ class _Pass:
     def _review_is_due(self, head: Head) -> bool:
         """Whether a head needs the reserve, or cannot run at all, seldom changes."""
         cluster = self._cluster
+        if not (cluster.free.cores or head.shape.gpu_milli or cluster.preemptible):
+            return False
         due = self._now >= min(head.promised_at, head.planned_at + _REPLAN_S)
         return due or bool(cluster.preemptible) or not cluster.endings
 

@@ -22,6 +22,8 @@ from cosched.core.views import View, Views, shunning
 _MOST_NODES_COMPARED = 48
 # In choosing whom to freeze, the likely wait to thaw counts between these bounds.
 _LEAST_DELAY_S, _MOST_DELAY_S = 600, 86_400
+# It is taken halfway between predictions and walltimes, since a wrong guess means a long freeze.
+_TRUST = 0.5
 
 
 def find_room(
@@ -183,7 +185,5 @@ def _steps(
             cores = chunks * group.cores
             missing = cores - node.room.cores + node.room.overdue_cores
             if found := lending.cheapest(cluster, able, missing):
-                delay_s = min(
-                    _MOST_DELAY_S, lending.thaw_delay_s(node, missing, now, predicted=True)
-                )
+                delay_s = min(_MOST_DELAY_S, lending.thaw_delay_s(node, missing, now, _TRUST))
                 yield found[0] * (_LEAST_DELAY_S + delay_s), seen.node, cores
