@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable
 
-# On two cores of a 2020s server. A step is about one task, edge or transfer looked at.
-_STEPS_A_SECOND = 400_000_000
+# What one core of a 2020s server does, so that a second core is margin.
+# A step is about one task, edge or transfer looked at.
+_STEPS_A_SECOND = 250_000_000
 # Loading numba and compiling the kernels take 4 s of this on a first run. The rest is a margin.
 _SET_ASIDE_S = 6
 
@@ -34,8 +35,8 @@ class Budget:
     def preview(self, steps: int) -> None:
         self._tell(min(1, (self.spent + steps) / max(1, self.steps)))
 
-    def stopped(self) -> bool:
+    def stopped(self, within_s: float = 0) -> bool:
         """Ask only with work still to do, since a yes marks the search as cut short."""
-        if time.monotonic() >= self._deadline:
+        if time.monotonic() + within_s >= self._deadline:
             self.cut_short = True
         return self.cut_short

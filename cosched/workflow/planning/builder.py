@@ -6,7 +6,6 @@ import numpy as np
 
 from cosched.workflow.planning.kernels import Ints
 from cosched.workflow.planning.problem import Problem
-from cosched.workflow.planning.storage import pack
 
 _UNPLACED = -1
 
@@ -55,8 +54,7 @@ class Builder:
         return placed
 
     def chromosome(self) -> Ints:
+        """It may still exceed storage."""
         # Where tasks take no time, the sort's stability keeps parents first.
         order = sorted(range(self._problem.tasks), key=self._spans.__getitem__)
-        chromosome = np.maximum(np.array(self._genes + order, np.int64), 0)
-        pack(self._problem, chromosome)
-        return chromosome
+        return np.maximum(np.array(self._genes + order, np.int64), 0)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from cosched.workflow.planning.builder import Builder
 from cosched.workflow.planning.kernels import Ints
 from cosched.workflow.planning.problem import Problem
+from cosched.workflow.planning.storage import pack
 
 Floats = NDArray[np.float64]
 
@@ -47,7 +48,7 @@ class _Calendar:
 
 def heft(problem: Problem) -> Ints:
     """Under the paper's cost model, where a machine spends its own time on transfers."""
-    return place_in_turn(problem, ranking(problem), {})
+    return pack(problem, place_in_turn(problem, ranking(problem), {}))
 
 
 def ranking(problem: Problem) -> list[int]:

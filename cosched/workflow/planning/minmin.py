@@ -5,6 +5,7 @@ import numpy as np
 from cosched.workflow.planning.builder import Builder
 from cosched.workflow.planning.kernels import Ints
 from cosched.workflow.planning.problem import Problem
+from cosched.workflow.planning.storage import pack
 
 _NOT_READY = np.iinfo(np.int64).max
 
@@ -39,4 +40,4 @@ def minmin(problem: Problem) -> Ints:
             unmet[child] -= 1
             if not unmet[child]:
                 changed.append(child)
-    return builder.chromosome()
+    return pack(problem, builder.chromosome())

@@ -5,6 +5,7 @@ Threads share out work that is fixed beforehand, and its results are taken in a 
 
 import os
 import threading
+import time
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
 
 import numpy as np
@@ -24,7 +25,7 @@ from cosched.workflow.planning.problem import Problem
 _FOR_HUBS, _FOR_GENERATIONS = 0.1, 0.1
 # The evaluations' worth of steps in which a chromosome cools well, for each task.
 _COOLING = 700
-_LEAST_ROUNDS, _MOST_ROUNDS, _MOST_FRUITLESS_ROUNDS = 3, 24, 6
+_LEAST_ROUNDS, _MOST_ROUNDS, _MOST_FRUITLESS_ROUNDS = 3, 24, 10
 # Temperatures, in units of the mean time between two tasks' ends.
 _COOLEST_START, _HOTTEST_START, _END = 0.05, 3.0, 0.005
 _PULLS = (0.25, 1.0)
@@ -48,11 +49,15 @@ def search(
     with ThreadPoolExecutor(threads) as pool:
         seeds = heft(problem), minmin(problem)
         budget.spend(2 * _heft_steps(problem))
+        began = time.monotonic()
         evolution = Evolution(problem, _evaluator(problem, cuda, pool, threads), budget, random)
+        compiling_s = time.monotonic() - began
         evolution.found(*seeds)
         if annealing:
             _add_hubs(problem, evolution, budget)
-            _alternate(problem, evolution, budget, random, pool)
+            # Its kernel takes about twice as long to compile, and that cannot be interrupted.
+            if budget.left > 0 and not budget.stopped(within_s=2 * compiling_s):
+                _alternate(problem, evolution, budget, random, pool)
         else:
             _evolve(problem, evolution, budget, budget.left)
     best: Ints = evolution.rows[0]
@@ -91,17 +96,15 @@ def _evolve(problem: Problem, evolution: Evolution, budget: Budget, steps: int) 
 def _alternate(
     problem: Problem, evolution: Evolution, budget: Budget, random: Generator, pool: Executor
 ) -> None:
-    if budget.left <= 0 or budget.stopped():
-        return
     annealer = Annealer(problem, evolution.rows[0])
     steps = int(budget.left * (1 - _FOR_GENERATIONS))
     enough = _COOLING * problem.effort * problem.tasks
     # A large workflow gets a few long and gentle coolings, and a small one many thorough ones.
     chains = max(2, min(SEARCHED, steps // enough // _LEAST_ROUNDS // 2 * 2))
     rounds = max(_LEAST_ROUNDS, min(_MOST_ROUNDS, steps // enough // chains))
-    length = min(steps // rounds // chains, 8 * enough)
+    length = min(steps // rounds // chains, 4 * enough)
     heat = min(1, length / enough) ** 2
-    fruitless = 0
+    founders, fruitless = evolution.rows[: 2 * SEARCHED].copy(), 0
     for number in range(rounds):
         before = evolution.makespans[0]
         unit = max(1, int(evolution.makespans[0])) / problem.tasks
@@ -111,6 +114,9 @@ def _alternate(
             rung = (chain + random.random()) / chains * (1 if number < rounds - 1 else 0.6)
             hot = unit * heat * _COOLEST_START * (_HOTTEST_START / _COOLEST_START) ** rung
             start = evolution.rows[min(chain // 2, len(evolution.rows) - 1)]
+            # The best have become alike, and a better plan may be of another shape.
+            if fruitless and chain >= 2:
+                start = founders[random.integers(len(founders))]
             cold = min(hot / 4, max(unit * _END, 0.1))
             pull = float(random.choice(_PULLS))
             coolings.append(Cooling(start, int(random.integers(1 << 62)), length, hot, cold, pull))

@@ -34,10 +34,10 @@ def repair(problem: Problem, chromosome: Ints) -> bool:
     return True
 
 
-def pack(problem: Problem, chromosome: Ints) -> None:
+def pack(problem: Problem, chromosome: Ints) -> Ints:
     """Finds room for every file, in its present store if it can, or says which has none."""
     if repair(problem, chromosome):
-        return
+        return chromosome
     size, room = problem.tables.size.tolist(), problem.tables.room.tolist()
     files = sorted(range(problem.tasks, problem.genes), key=lambda gene: -size[gene])
     wanted = chromosome.tolist()
@@ -60,7 +60,7 @@ def pack(problem: Problem, chromosome: Ints) -> None:
                 chromosome[gene] = store = untried[depth].pop()
                 room[store] -= size[gene]
                 if (depth := depth + 1) == len(files):
-                    return
+                    return chromosome
                 continue
             stuck = max(stuck, depth)
             untried.pop()

@@ -1,6 +1,7 @@
 """cosched workflow run, and cancel."""
 
 import argparse
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -56,6 +57,8 @@ def run(options: argparse.Namespace) -> int:
         f"{len(found.adopted)} already submitted, {len(found.due)} to submit"
     )
     submitter = Submitter(client, template, ledger, found, options.scratch)
+    # The search's time does not include looking at the files.
+    options.began = time.monotonic()
     try:
         plan = planned(options, remainder(workflow, found.due), site) if found.due else None
         _end(client, found.obsolete, "its task has changed")
