@@ -97,7 +97,9 @@ class Explainer:
         delay_s = lending.thaw_delay_s(node, missing - node.room.owed_cores, self._now)
         when = f", in {format_duration(delay_s)} at most by walltimes" if delay_s < math.inf else ""
         yield f"It goes on when {share.node} has {plural(len(share.cores), 'core')} free{when}."
-        likely_s = lending.thaw_delay_s(node, missing - node.room.owed_cores, self._now, trust=1)
+        likely_s = lending.thaw_delay_s(
+            node, missing - node.room.owed_cores, self._now, lambda t: t.expected_end(self._now)
+        )
         if likely_s < delay_s:
             yield f"That is predicted to be in {format_duration(likely_s)}."
         left_s = self._cluster.policy.max_frozen_s - task.frozen_for(self._now)

@@ -5,8 +5,9 @@ sees to it that on the node they are let go before they are taken.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import islice
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -21,6 +22,7 @@ from cosched.core.spec import JobId
 # A job that has been frozen for this part of `max_frozen_s` swaps with one that has been less.
 _TURN = 1 / 4
 _REVIEWED_A_PASS = 128
+_BY_WALLTIME = attrgetter("ends_at")
 
 
 def borrowers(node: Node) -> list[Tenant]:
@@ -53,17 +55,10 @@ def cheapest(cluster: Cluster, able: list[Tenant], cores: int) -> tuple[float, l
     return min(((sum(map(harm, o)), o) for o in options), key=lambda pair: pair[0], default=None)
 
 
-def thaw_delay_s(node: Node, cores: int, now: float, trust: float = 0) -> float:
-    """How long until this many more cores come free here.
-
-    With a `trust` of 0 jobs take their walltimes, and with 1 their predictions.
-    """
-
-    def end_of(tenant: Tenant) -> float:
-        latest = tenant.ends_at
-        likely = tenant.expected_end(now) if trust else latest
-        return likely if math.isinf(latest) else latest + trust * (likely - latest)
-
+def thaw_delay_s(
+    node: Node, cores: int, now: float, end_of: Callable[[Tenant], float] = _BY_WALLTIME
+) -> float:
+    """How long until this many more cores come free here: by default, going by walltimes."""
     missing = cores + node.room.owed_cores
     for ends_at, held in sorted(
         (end_of(t), count) for t in node.tenants.values() if (count := len(t.held_cores))

@@ -10,6 +10,7 @@ from cosched.core.backfill import Reservation, narrow, narrowed_by
 from cosched.core.binding import choose_gpus, make_share
 from cosched.core.cluster import Cluster
 from cosched.core.job import Job, Task
+from cosched.core.node import Tenant
 from cosched.core.placement import Part, in_order, place
 from cosched.core.pool import EVERY_NODE
 from cosched.core.request import Group
@@ -22,8 +23,6 @@ from cosched.core.views import View, Views, shunning
 _MOST_NODES_COMPARED = 48
 # In choosing whom to freeze, the likely wait to thaw counts between these bounds.
 _LEAST_DELAY_S, _MOST_DELAY_S = 600, 86_400
-# It is taken halfway between predictions and walltimes, since a wrong guess means a long freeze.
-_TRUST = 0.5
 
 
 def find_room(
@@ -179,11 +178,17 @@ def _steps(
     """For each further chunk that a node could hold: the harm and the cores, of all up to it."""
     node = cluster.nodes[seen.node]
     able = lending.borrowers(node)
+
+    def end_of(tenant: Tenant) -> float:
+        """A wrong guess means a long freeze, so a prediction counts only for want of a bound."""
+        ends_at = tenant.ends_at
+        return ends_at if ends_at < now + _MOST_DELAY_S else tenant.expected_end(now)
+
     for group in shape.request.groups:
         held = seen.capacity(group)
         for chunks in range(held + 1, min(group.count, most.capacity(group)) + 1):
             cores = chunks * group.cores
             missing = cores - node.room.cores + node.room.overdue_cores
             if found := lending.cheapest(cluster, able, missing):
-                delay_s = min(_MOST_DELAY_S, lending.thaw_delay_s(node, missing, now, _TRUST))
+                delay_s = min(_MOST_DELAY_S, lending.thaw_delay_s(node, missing, now, end_of))
                 yield found[0] * (_LEAST_DELAY_S + delay_s), seen.node, cores
