@@ -36,7 +36,7 @@ def warning(cluster: Cluster, job: Job, now: float) -> str | None:
     rounds, at_once = _rounds(cluster, job)
     left_s, walltime_s, prediction = deadline - now, job.spec.walltime_s, job.record.prediction
     needed_s = wait_s + rounds * (job.runtime_s or 0)
-    lead = f"the deadline, in {format_duration(left_s)}, cannot be met"
+    lead = "the deadline cannot be met"
     if needed_s <= left_s:
         if prediction and walltime_s and wait_s + rounds * walltime_s > left_s:
             return (
@@ -52,7 +52,7 @@ def warning(cluster: Cluster, job: Job, now: float) -> str | None:
             tasks = plural(job.waiting_count, "task")
             causes.append(f"at most {at_once} of its {tasks} run at a time")
     return (
-        f"{lead}: the job is expected to end in {format_duration(needed_s)} at best, since "
+        f"{lead}: the job is expected to end {format_duration(needed_s - left_s + 1)} late, since "
         f"{' and '.join(causes)}; it is queued anyway"
     )
 

@@ -23,7 +23,7 @@ class Prediction(Struct, frozen=True, omit_defaults=True, gc=False):
     def sentence(self) -> str:
         percent = self.gpu_utilisation_percent
         uses = [
-            *([f"{plural(self.cores, 'core')} busy"] if self.cores is not None else ()),
+            *([f"{plural(self.cores, 'core')} busy"] if self.cores else ()),
             *([f"{format_size(self.memory_mib)} of memory"] if self.memory_mib else ()),
             *([f"GPUs {percent:.0f}% busy"] if percent is not None else ()),
         ]
