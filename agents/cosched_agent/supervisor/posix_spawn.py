@@ -59,7 +59,7 @@ def _attributes(cgroup: int | None) -> "ctypes.Array[ctypes.c_uint64]":
 def _array(texts: Sequence[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
     """Each length is a type of its own, which is slow to make, so they are rounded up."""
     array = (ctypes.c_char_p * (1 << len(texts).bit_length()))()
-    array[: len(texts)] = texts
+    array[: len(texts)] = list(texts)
     return array
 
 
