@@ -152,7 +152,6 @@ class Loop:
         self._hung_up = True
 
 
-
 class _LineFormatter(logging.Formatter):
     """The journal adds its own time and name, and reads each line's level from a prefix.
 

@@ -49,6 +49,8 @@ class Leader:
                 self.server = Server(settings, store, router, local, config)
                 self._heap = stack.enter_context(closing(Heap()))
             stack.enter_context(closing(self.server))
+            # Only now, or thousands of handshakes would compete with the loading.
+            router.listen()
             others = {source for source, _ in poller.sockets}
             router.register(poller)
             poller.register(local.fileno(), zmq.POLLIN)

@@ -41,6 +41,7 @@ class Sender(NamedTuple):
 
 class Router:
     def __init__(self, address: str, key: KeyPair, peers_dir: Path) -> None:
+        self._address = address
         self.public_key = key.public
         # Admitted beside the folder's keys: those made for elastic nodes, while they are on.
         self.guests: dict[bytes, Peer] = {}
@@ -66,13 +67,14 @@ class Router:
         # ZeroMQ's own thread would wait for room, when a switch fails under thousands of nodes.
         self._monitor.rcvhwm = 0
         self._monitor.connect(_MONITOR)
+
+    def listen(self) -> None:
         try:
-            self._socket.bind(f"tcp://{address}")
+            self._socket.bind(f"tcp://{self._address}")
         except zmq.ZMQError as error:
-            self.close()
             raise CoschedError(
-                f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}; `listen` takes "
-                "one of this machine's IP addresses, or *, and a free port"
+                f"cannot listen on {self._address}: {zmq.strerror(error.errno or 0)}; `listen` "
+                "takes one of this machine's IP addresses, or *, and a free port"
             ) from None
 
     def register(self, poller: zmq.Poller) -> None:

@@ -20,6 +20,7 @@ def test_a_daemon_that_dies_in_the_handshake_is_not_taken_for_a_wrong_key(tmp_pa
         connection.close()
         eventually(lambda: uplink.changed() or uplink._lines[0]._hang_ups, "the hang-up")
         assert "daemon_key" not in uplink.problem + caplog.text
-        with closing(Router(address, daemon, tmp_path)):
+        with closing(Router(address, daemon, tmp_path)) as router:
+            router.listen()
             eventually(lambda: uplink.changed() or "daemon_key" in uplink.problem, "the blame")
     assert caplog.text.count("is daemon_key right?") == 1
