@@ -70,7 +70,7 @@ class Client:
         unsent = (calls.Submit(calls.fresh_key(), *job) for job in jobs)
         pong, waiting = self._recent_pong(), list(islice(unsent, _BATCH_JOBS))
         with suppress(TooOldError):
-            while waiting:
+            while waiting and set(calls.LATER_OPTIONS).issubset(pong.options):
                 taken, refusal = self._persist_in_submit(
                     _batch(waiting), tuple[list[Submitted], calls.Reply | None]
                 )
@@ -313,7 +313,11 @@ def _understood(reply: calls.Reply, answer: type[T]) -> T:
 
 def check_understood(pong: Pong, spec: JobSpec, payload: Payload) -> None:
     """Raises if that daemon would get part of the job wrong."""
-    if pong.protocol < 2 and (new := first_protocol.beyond_daemon(spec, payload)):
+    new = first_protocol.beyond_daemon(spec, payload) if pong.protocol < 2 else None
+    for option in calls.LATER_OPTIONS:
+        if option not in pong.options and getattr(spec, option) is not None:
+            new = f"--{option.replace('_', '-')}"
+    if new:
         raise CoschedError(f"the daemon is older than this command, and cannot take {new}")
 
 

@@ -18,6 +18,8 @@ MAX_MESSAGE_BYTES = 16 << 20
 MAX_SPEC_BYTES = 1 << 20
 # The oldest and the newest that this code speaks. 2 is all that came after the first release.
 OLDEST_PROTOCOL, PROTOCOL = 1, 2
+# Fields of a `JobSpec` that came after protocol 2. A daemon that lacks one would ignore it.
+LATER_OPTIONS = ("deadline", "objective", "max_slowdown")
 # What a gateway or agent says when a call that it has passed on gets no answer.
 SILENCE = "the daemon stopped answering"
 PAGE = 1000

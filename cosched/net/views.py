@@ -14,6 +14,8 @@ class Pong(Struct, frozen=True):
     version: str
     caller: Caller
     protocol: int = 1
+    # Those of `calls.LATER_OPTIONS` that it knows.
+    options: tuple[str, ...] = ()
 
 
 class Reloaded(Struct, frozen=True):

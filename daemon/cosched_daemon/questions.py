@@ -22,7 +22,7 @@ def answer(host: Host, call: calls.Query, caller: Caller, asker: Asker) -> Work:
     value: object
     match call:
         case calls.Ping():
-            value = Pong(__version__, caller, calls.PROTOCOL)
+            value = Pong(__version__, caller, calls.PROTOCOL, calls.LATER_OPTIONS)
         case calls.Site():
             value = site_view(host.cluster, host.settings)
         case calls.Status():

@@ -11,7 +11,7 @@ from cosched.core.errors import BadInputError, CoschedError
 from cosched.core.spec import JobId, JobSpec
 from cosched.net import calls, link
 from cosched.net.briefs import JobBrief
-from cosched.net.views import ClusterView
+from cosched.net.views import ClusterView, Pong
 from cosched.payload import Payload
 from cosched_daemon import admission, changes, launches, paging, questions
 from cosched_daemon.store import StoreError
@@ -56,6 +56,15 @@ def test_a_batch_is_taken_in_order_up_to_the_first_refusal(bench, slow, caplog, 
     assert [each.id for each in taken] == list("12345")
     assert [job.name for job in bench.jobs()] == [spec.name for spec in specs[:5]]
     assert [caplog.text.count(f"submit result={result}") for result in ("ok", "refused")] == [5, 1]
+
+
+def test_an_option_that_the_daemon_would_ignore_is_refused(bench, monkeypatch):
+    urgent = JobSpec(name="urgent", deadline=4e9)
+    assert bench.submit(urgent, TRUE).id == "1"
+    monkeypatch.setattr(bench, "ping", lambda: Pong("0.2.0", BOB, 2))
+    with pytest.raises(CoschedError, match="older than this command, and cannot take --deadline"):
+        list(bench.submit_many([(JobSpec(name="plain"), TRUE), (urgent, TRUE)]))
+    assert [job.name for job in bench.jobs()] == ["urgent", "plain"]
 
 
 def test_a_malformed_job_is_refused_in_its_turn(bench):
