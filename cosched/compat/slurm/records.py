@@ -55,7 +55,11 @@ def job_record(row: Row) -> Record:
             "SubmitTime": moment(job.submitted_at),
             "EligibleTime": moment(max(job.submitted_at, job.begin_at or 0)),
         },
-        {"StartTime": moment(row.starts_at), "EndTime": moment(row.ends_at), "Deadline": "N/A"},
+        {
+            "StartTime": moment(row.starts_at),
+            "EndTime": moment(row.ends_at),
+            "Deadline": moment(job.deadline) if job.deadline else "N/A",
+        },
         {"Partition": job.queue},
         {"ReqNodeList": row.required_hosts or NULL, "ExcNodeList": row.excluded_hosts or NULL},
         {"NodeList": row.hosts},
