@@ -9,6 +9,7 @@ import pytest
 
 from cosched.cli.main import guarded
 from cosched.workflow.command import workflow
+from cosched.workflow.formats import read_machines, read_workflow
 from support.workflows import published
 
 VCL = "1\n7 cloud 1 9 2\n0 slow 2 1 4 0.1\n1 fast 0.5 1 10 0.1\n\n<legend>\n"
@@ -128,6 +129,7 @@ def test_every_format_gives_the_same_plan(plan, name, saved_as):
         ("w.xml", 'parent ref="a"', 'parent ref="z"', "task 'b' waits for 'z'"),
         ("w.xml", "</adag>", "", "not valid XML"),
         ("w.xml", "?>", '?><!DOCTYPE adag [<!ENTITY x "y">]>', "no DOCTYPE or entities"),
+        ("w.json", '{"workflow"', '// a note\n{"workflow"', "not a WfFormat instance"),
         ("w.json", "2621440", "-2621440", "file 'mid' has a negative size"),
         ("w.json", '{"id": "a", "runtimeInSeconds": 10}, ', "", "task 'a' has no runtime"),
         ("w.toml", 'in = "8M"', "", "task 'a' reads 'in', which does not exist"),
@@ -160,8 +162,6 @@ def test_the_plan_takes_a_gpu_variant_until_the_gpus_are_the_longer_wait(plan):
 
 
 def test_chunks_cover_the_data_and_fit_half_a_gpu(plan):
-    from cosched.workflow.formats import read_machines, read_workflow
-
     tasks = read_workflow(Path("p.toml"), lambda: read_machines(Path("m.toml")), 3).tasks
     cuts = [task.cpu.command.split()[1:] for task in tasks.values() if task.family == "prepare"]
     starts, counts = ([int(cut[n]) for cut in cuts] for n in (0, 1))

@@ -3,6 +3,7 @@ import shutil
 import signal
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -41,7 +42,9 @@ class Flow:
         return self.cluster.run(*self.words, *more, status=status)
 
     def start(self):
-        return self.cluster.start(*self.words)
+        # A shell's background job passes on that SIGINT is ignored.
+        heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        return self.cluster.start(*self.words, preexec_fn=heed)
 
     def ran(self):
         path = self.folder / "ran"
@@ -59,7 +62,9 @@ def flow(shared_cluster):
     folder = Path(tempfile.mkdtemp(prefix="50% of $it's ", dir=shared_cluster.work))
     flow = Flow(shared_cluster, folder)
     yield flow
-    flow.client.cancel([job.id for job in flow.client.jobs()])
+    left = [job.id for job in flow.client.jobs()]
+    flow.client.cancel(left)
+    flow.client.wait(left)
 
 
 def task(name, command, inputs=(), **more):
@@ -83,6 +88,7 @@ def test_the_example_is_interrupted_resumes_and_gives_the_right_output(flow):
     flow.edit('"python3 pi.py count', f'"echo count >> ran; {until("gate")}; python3 pi.py count')
     with flow.start() as runner:
         eventually(lambda: flow.ran()["count"] == 2, "both GPU tasks")
+        assert any("completed" in line for line in runner.stderr)
         runner.send_signal(signal.SIGINT)
         assert "run it again to go on" in runner.communicate()[1]
     assert runner.returncode == 130

@@ -1,4 +1,4 @@
-"""Reads workflows and machines. A format is known by the file's ending, or else by its text."""
+"""Reads workflows and machines. A format is known by how the file begins, or by its name."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,9 @@ from cosched.workflow.formats.schema import Written, read_toml
 from cosched.workflow.model import Workflow
 from cosched.workflow.platform import Node, Platform
 
-_BEGINS_WITH_A_NUMBER = re.compile(r"\s*(#.*\s+)*\d")
+_BY_OPENING = {"<": dax.read, "{": wfformat.read}
+_BY_ENDING = {".xml": dax.read, ".dax": dax.read, ".json": wfformat.read, ".dag": teylo.read_dag}
+_BEGINS_WITH_A_NUMBER = re.compile(r"\s*+(#.*+\s++)*+\d")
 
 
 def read_workflow(
@@ -22,8 +24,8 @@ def read_workflow(
     """Only a pipeline asks for the nodes, to size its chunks."""
     if path.suffix.lower() != ".toml":
         text = read_source(path).text
-        reader = {"<": dax.read, "{": wfformat.read}.get(text.lstrip()[0])
-        if not reader and (path.suffix.lower() == ".dag" or _BEGINS_WITH_A_NUMBER.match(text)):
+        reader = _BY_OPENING.get(text.lstrip()[0]) or _BY_ENDING.get(path.suffix.lower())
+        if not reader and _BEGINS_WITH_A_NUMBER.match(text):
             reader = teylo.read_dag
         if reader:
             with naming(path):
