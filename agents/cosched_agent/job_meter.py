@@ -19,15 +19,21 @@ class JobMeter:
     def __init__(self, supervisor_pid: int, progress_file: Path) -> None:
         self._supervisor_pid = supervisor_pid
         self._progress_file = progress_file
+        self._pids: set[int] = set()
         self._cpu: tuple[float, float] | None = None
         # When it was last written, and the count.
         self._progress: tuple[float, float] | None = None
         self._gap_s = math.inf
         self._rate: float | None = None
 
-    def read(self) -> JobReading:
-        """A process that has ended lives on in the children's times of whoever reaped it."""
-        pids = processes.descendants(self._supervisor_pid)
+    def read(self, *, after_forks: bool = True) -> JobReading:
+        """A process that has ended lives on in the children's times of whoever reaped it.
+
+        Finding the processes is most of the cost, and without a fork there is no new one.
+        """
+        if after_forks or self._cpu is None:
+            self._pids = processes.descendants(self._supervisor_pid)
+        pids = self._pids
         now = time.monotonic()
         cpu_s = processes.cpu_seconds(pids) + processes.reaped_cpu_seconds(self._supervisor_pid)
         earlier, self._cpu = self._cpu, (now, cpu_s)
@@ -61,10 +67,14 @@ def _last_count(path: Path) -> tuple[float, float] | None:
     def opener(name: str, flags: int) -> int:
         return os.open(name, flags | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY)
 
-    with suppress(OSError, ValueError, IndexError), open(path, "rb", 0, opener=opener) as file:
-        before = os.fstat(file.fileno())
-        tail = os.pread(file.fileno(), _TAIL_BYTES, max(0, before.st_size - _TAIL_BYTES))
-        count = float(tail.split()[-1])
-        if math.isfinite(count) and os.fstat(file.fileno()).st_mtime_ns == before.st_mtime_ns:
-            return before.st_mtime, count
+    with suppress(OSError, ValueError, IndexError):
+        # Most jobs never write to it.
+        if not os.lstat(path).st_size:
+            return None
+        with open(path, "rb", 0, opener=opener) as file:
+            before = os.fstat(file.fileno())
+            tail = os.pread(file.fileno(), _TAIL_BYTES, max(0, before.st_size - _TAIL_BYTES))
+            count = float(tail.split()[-1])
+            if math.isfinite(count) and os.fstat(file.fileno()).st_mtime_ns == before.st_mtime_ns:
+                return before.st_mtime, count
     return None

@@ -7,6 +7,7 @@ import logging
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -40,6 +41,8 @@ class Telemetry:
         self._folder_of = folder_of
         self._gpus = GpuMeter(machine.gpus)
         self._meters: dict[tuple[AttemptId, int], JobMeter] = {}
+        # At three readings, since a process is listed a moment after it gets its pid.
+        self._last_pids: deque[str] = deque(maxlen=3)
         self._latest = self._taken = self._blank()
         self._faults: dict[str, str] = {}
         self._memory_mib: int | None = None
@@ -117,7 +120,9 @@ class Telemetry:
             for attempt, resident in residents.items()
             if (pid := resident.pid)
         }
-        jobs = {attempt: meter.read() for (attempt, _), meter in self._meters.items()}
+        self._last_pids.append(_last_pid())
+        after_forks = len(set(self._last_pids)) > 1
+        jobs = {a: meter.read(after_forks=after_forks) for (a, _), meter in self._meters.items()}
         # psutil lists the CPUs that are online, in order, and needs a first call to start from.
         percents = dict(zip(_online_cpus(), psutil.cpu_percent(percpu=True), strict=False))
         cpus = () if first else self._machine.cpu_of_core.items()
@@ -125,6 +130,13 @@ class Telemetry:
         memory = psutil.virtual_memory()
         self._memory_mib = (memory.total - memory.available) // MIB
         return Reading(time.monotonic(), time.time(), residents, jobs, core_use, gpus)
+
+
+def _last_pid() -> str:
+    """Of any process or thread. Where the kernel does not tell, it is a new text each time."""
+    with suppress(OSError), open("/proc/sys/kernel/ns_last_pid") as file:
+        return file.read()
+    return str(time.monotonic())
 
 
 def _online_cpus() -> list[int]:

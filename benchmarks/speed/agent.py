@@ -11,7 +11,9 @@ from schedulers import SLOTS, start_cosched
 METHOD = """\
 The jobs sleep, and follow a stream of trivial ones, so their supervisors have been used before.
 CPU time is that of every thread of the agent, the forker and the supervisors, over 20 s from the
-jobs' fifth second. Private memory is the largest supervisor's, from `/proc/PID/smaps`."""
+jobs' fifth second. Nothing forks meanwhile; on a node where something does, the agent also looks
+for the jobs' new processes each second. Private memory is the largest supervisor's, from
+`/proc/PID/smaps`."""
 
 _SETTLE_S, _WATCH_S, _EARLIER_JOBS = 5, 20, 300
 
