@@ -34,7 +34,8 @@ def build(path: Path, written: Written, nodes: Sequence[Node], in_flight: int | 
         members[step.stage].append(step.task.name)
 
     def each_chunk(name: str) -> Iterator[str]:
-        filled = dict.fromkeys(chunk.fill(name) for chunk in chunks) or [name]
+        varies = chunks and chunks[0].fill(name) != name
+        filled = dict.fromkeys(chunk.fill(name) for chunk in chunks) if varies else [name]
         return (_file_name(path.parent, text) for text in filled)
 
     def task(entry: WrittenTask, family: str | None = None, paced_by: tuple[str, ...] = ()) -> Task:

@@ -15,25 +15,28 @@ def minmin(problem: Problem) -> Ints:
     unmet = [len(parents) for parents in problem.parents]
     free = np.zeros(problem.machines, np.int64)
     ready_at = np.zeros(problem.tasks, np.int64)
-    # For the ready tasks. A step changes one machine, so only one row is worked out again.
-    durations = np.zeros((problem.machines, problem.tasks), np.int64)
-    ends = np.zeros_like(durations)
+    durations = np.zeros((problem.tasks, problem.machines), np.int64)
+    # Machines only get busier, so an old figure is a lower bound. It is renewed when it could win.
     earliest = np.full(problem.tasks, _NOT_READY)
+
+    def ends(tasks: int | Ints) -> Ints:
+        times: Ints = np.maximum(free, ready_at[tasks, None]) + durations[tasks]
+        return times
+
     changed = [task for task in range(problem.tasks) if not unmet[task]]
     for _ in range(problem.tasks):
         for task in changed:
-            ready_at[task], durations[:, task] = builder.ready_at(task), builder.durations(task)
-            ends[:, task] = np.maximum(free, ready_at[task]) + durations[:, task]
-            earliest[task] = ends[:, task].min()
+            ready_at[task], durations[task] = builder.ready_at(task), builder.durations(task)
+            earliest[task] = ends(task).min()
         chosen = int(earliest.argmin())
-        machine = int(ends[:, chosen].argmin())
-        end = int(earliest[chosen])
-        placed = builder.place(chosen, machine, end - int(durations[machine, chosen]), end)
+        if (to_beat := ends(chosen).min()) > earliest[chosen]:
+            rivals = np.flatnonzero(earliest <= to_beat)
+            earliest[rivals] = ends(rivals).min(axis=1)
+            chosen = int(earliest.argmin())
+        machine, end = int(ends(chosen).argmin()), int(earliest[chosen])
+        placed = builder.place(chosen, machine, end - int(durations[chosen, machine]), end)
         free[machine], earliest[chosen] = end, _NOT_READY
 
-        stale = np.flatnonzero(ends[machine] == earliest)
-        ends[machine] = np.maximum(ready_at, end) + durations[machine]
-        earliest[stale] = ends[:, stale].min(axis=0)
         users = (task for file in placed for task, _ in problem.links[file])
         changed = [task for task in users if earliest[task] != _NOT_READY]
         for child in problem.children[chosen]:
