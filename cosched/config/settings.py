@@ -179,6 +179,8 @@ class DaemonSettings(Struct, frozen=True, kw_only=True):
     node_timeout: Duration = Duration(30)
     cores_per_gpu: Annotated[int, Meta(ge=1)] | None = None
     max_frozen: Duration = Duration(Policy.max_frozen_s)
+    overdue_after: Duration = Duration(Policy.overdue_after_s or 0)
+    predict_runtimes: bool = True
     usage_half_life: Duration = Duration(Policy.half_life_s or 0)
     idle_window: Duration = Duration(Rules.idle_window_s)
     gpu_idle_window: Duration = Duration(Rules.gpu_idle_window_s)

@@ -33,6 +33,8 @@ def policy_of(settings: DaemonSettings) -> Policy:
         half_life_s=int(settings.usage_half_life),
         cores_per_gpu=settings.cores_per_gpu,
         max_frozen_s=int(settings.max_frozen),
+        overdue_after_s=int(settings.overdue_after),
+        predict=settings.predict_runtimes,
         slack=Rules(
             idle_window_s=int(settings.idle_window),
             gpu_idle_window_s=int(settings.gpu_idle_window),
