@@ -13,6 +13,8 @@ def expand_path(pattern: bytes, spec: JobSpec, job_id: JobId, node: str) -> byte
 
     `node` is where the script runs. Before it has started that is empty, and `%N` stays.
     """
+    if pattern.count(b"%") == pattern.count(b"%j"):  # The usual case, and a list has thousands.
+        return pattern.replace(b"%j", b"%d" % job_id.job)
     numbers = {b"j": job_id.job, b"J": spec.number_of(job_id), b"a": job_id.task or 0}
     texts = {b"N": node.encode() or b"%N", b"%": b"%"}
 
