@@ -125,7 +125,7 @@ def test_an_mpi_job_ends_with_one_of_its_hosts_and_each_is_freed_once_clean(host
     job = hosts.login(ADA).submit(script, "-l", "nodes=n1+n2+n3")
     eventually((hosts.work / "world-is-up").exists)
     [forker] = psutil.Process(hosts.services["n2"].pid).children()
-    [supervisor] = forker.children()
+    [supervisor] = [each for each in forker.children() if each.children()]
     ranks = [each.pid for each in supervisor.children(recursive=True)]
     hosts.network.unplug("n3")
     kill(supervisor.pid)
