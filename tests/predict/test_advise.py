@@ -17,7 +17,8 @@ def cluster(tmp_path_factory):
 
 
 def test_samples_run_as_jobs_and_give_a_table_that_project_reads(cluster):
-    script = f'#!/bin/sh\n#PBS -o mine.out\necho "$COSCHED_RANKS ${VARIABLE} $1" >> {cluster.work}/seen\n'
+    line = f'echo "$COSCHED_RANKS ${VARIABLE} $1" >> {cluster.work}/seen'
+    script = f"#!/bin/sh\n#PBS -o mine.out\n{line}\n"
     (cluster.work / "solve.sh").write_text(script)
     options = "--deadline", "10h", "--smallest", "0.0625", "--price", "2", "--json"
     found = json.loads(cluster.run("advise", "solve.sh", *options, "--", "a b").stdout)
