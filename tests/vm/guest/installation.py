@@ -14,7 +14,7 @@ _printed: dict[str, str] = {}
 def _step(number: int) -> list[str]:
     """The guide's own commands, so that it cannot drift from what works."""
     guide = Path("/mnt/administration.md").read_text()
-    block = re.search(rf"^\*\*{number}\. .*?```sh\n(.*?)```", guide, re.DOTALL | re.MULTILINE)
+    block = re.search(rf"^\*\*{number}\. .*?```sh[^\n]*\n(.*?)```", guide, re.DOTALL | re.MULTILINE)
     assert block, f"the guide has no step {number}"
     return block[1].splitlines()
 
