@@ -168,6 +168,44 @@ def test_each_job_of_a_supervisor_has_its_own_cores_weight_and_groups(node, uid)
         assert counts == [str(1024 * len(cpus)), str(groups), "0"]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "renice -n 19 -p $PPID",
+        "renice -n 19 -p $(ls /proc/$PPID/task | grep -vx $PPID || echo $PPID)",
+        "ionice -c 3 -p $(ls /proc/$PPID/task)",
+        "chrt --all-tasks --batch -p 0 $PPID",
+        "prlimit --nofile=100 --pid $PPID",
+        "echo 999 > /proc/$PPID/oom_score_adj",
+    ],
+)
+def test_what_is_done_to_a_jobs_supervisor_does_not_reach_the_next_job(node, change):
+    probe = "nice; ionice; chrt -p $$ | cut -d: -f2; ulimit -n; cat /proc/self/oom_score_adj"
+    before = node.run(probe)["log"]
+    # Once it has spoken, the supervisor is past starting the job.
+    changed = node.start(f"{AWAIT_GO}; {change}")
+    node.hear(changed, "phase")
+    (node.work / "go").touch()
+    assert node.finish(changed)["exit_code"] == 0
+    assert node.run(probe)["log"] == before
+    assert node.run(probe, limits={"memory_bytes": 48 * MIB})["log"] == before
+
+
+def test_a_group_that_was_tuned_by_hand_is_not_the_next_jobs(node):
+    if node.parents.get("cpu", (2,))[0] != 1:
+        pytest.skip("needs the cpu controller of cgroup v1")
+    shares = f"{node.parents['cpu'][1]}/{node.prefix}%d.1/cpu.shares"
+    first = node.run(f"echo 512 > {shares % 1} && sleep 0.2")
+    second = node.run(f"cat {shares % 2}")
+    assert (first["exit_code"], second["pid"], second["log"]) == (0, first["pid"], "1024\n")
+
+
+def test_a_log_cannot_be_one_of_the_supervisors_descriptors(node):
+    # The child of a fork has a few of its own: the log, and the pipe for its failure.
+    jobs = [node.run("true", stdout=f"/dev/fd/{number}") for number in range(3, 14)]
+    assert sum(job["cause"] == "exited" for job in jobs) <= 2
+
+
 def test_a_job_that_ended_frozen_leaves_no_frozen_group_for_the_next(node):
     idle = node.start("", head=False)
     node.supervisors.send(idle, {"assign": 1, "cpus": None, "reason": ""})

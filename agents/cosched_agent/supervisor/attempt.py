@@ -35,6 +35,8 @@ from cosched_agent.supervisor.steps import Steps
 # For a filler that is in a job's way, and for what a script leaves running when it exits.
 _SHORT_GRACE_S = 2
 _FIRST_CHECK_S = 0.03
+# Someone may have tuned a longer job's cgroups by hand, and new ones add little to its time.
+_GROUPS_KEPT_WITHIN_S = 0.2
 _MIB = 1 << 20
 
 
@@ -46,6 +48,7 @@ class Attempt:
         self._control = control
         self._folder = folder
         self._plan = plan
+        self._began = time.monotonic()
         self.partition = Partition(plan["claim"]["parents"], plan["claim"]["partition"], earlier)
         # Not a method: the freezer's reference would keep each plan in memory until a collection.
         self._members = partial(_members, self.partition)
@@ -357,7 +360,8 @@ class Attempt:
         self._peak_bytes = self.partition.peak_memory_bytes() or max(
             self._peak_bytes, self._largest_bytes
         )
-        cleanup.remove_traces(self._plan["claim"], self.partition, self._owner, keep_groups=True)
+        brief = time.monotonic() - self._began < _GROUPS_KEPT_WITHIN_S
+        cleanup.remove_traces(self._plan["claim"], self.partition, self._owner, keep_groups=brief)
         assert self._verdict is not None
         cause, message = self._verdict
         self._freezer.close()

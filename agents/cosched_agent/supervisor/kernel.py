@@ -14,6 +14,8 @@ _PIDFD_SEND_SIGNAL = 424
 _PIDFD_OPEN = 434
 _CLONE3, _CLONE_INTO_CGROUP = 435, 1 << 33
 _BPF = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361, "s390x": 351}
+_IOPRIO_GET = {"x86_64": 252, "aarch64": 31, "riscv64": 31, "ppc64le": 274, "s390x": 283}
+_IOPRIO_WHO_PROCESS = 1
 
 # PyDLL keeps the GIL, so a child of `fork_into` is born with it.
 _libc = ctypes.PyDLL(None, use_errno=True)
@@ -69,6 +71,12 @@ def pidfd_open(pid: int) -> int:
 
 def pidfd_send_signal(pidfd: int, number: int) -> None:
     _syscall(_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
+
+
+def io_priority(thread: int) -> int:
+    """As `ionice` sets it. Negative where it cannot be known."""
+    number = _IOPRIO_GET.get(os.uname().machine, -1)
+    return int(_libc.syscall(*map(ctypes.c_long, (number, _IOPRIO_WHO_PROCESS, thread))))
 
 
 def bpf(command: int, attributes: bytes) -> int:

@@ -35,9 +35,14 @@ def is_open(start: Start) -> bool:
         # Without cgroups, the child must write down who it is before the job runs.
         and not start.leader_folder
         and not start.wrapped
-        and all(path[:1] == b"/" for path in (start.stdout, start.stderr, start.stdin or b"/"))
+        and all(map(_is_plain, (start.stdout, start.stderr, start.stdin or _NULL)))
         and not _is_shielded()
     )
+
+
+def _is_plain(path: bytes) -> bool:
+    """Until its exec the child has the supervisor's descriptors, which a path could name."""
+    return path[:1] == b"/" and not path.startswith((b"/dev/fd/", b"/proc/"))
 
 
 def take(start: Start) -> int | None:
