@@ -16,6 +16,8 @@ from cosched.simulate.rows import find_table
 from cosched.simulate.source import Source, read_source
 from cosched.simulate.trace import Trace
 
+_MISPLACED = "it lists nodes; name the jobs first, and this after --nodes"
+
 
 def load_files(paths: Sequence[Path], nodes: Source | None, *, timed: bool = True) -> Trace | Past:
     """Accounting logs, which may be several files or folders, tell what happened too."""
@@ -27,6 +29,8 @@ def load_files(paths: Sequence[Path], nodes: Source | None, *, timed: bool = Tru
                 tell(done)
                 # PBS leaves an empty file for a day with no event.
                 source = read_source(path, may_be_empty=len(files) > 1)
+                if done and _lists_nodes(source):
+                    raise source.error(_MISPLACED)
                 if source.text.strip():
                     yield source
 
@@ -42,6 +46,7 @@ def load_files(paths: Sequence[Path], nodes: Source | None, *, timed: bool = Tru
                 if not past.nodes:
                     raise first.error("it does not say where jobs ran; add --nodes FILE")
                 return past
+        next(others, None)  # If it lists nodes, that is the likelier mistake.
     if len(files) > 1:
         raise first.error("it is not sacct's output or a PBS log, so it must be the only file")
     return load_trace(first, nodes, timed=timed)
@@ -68,8 +73,8 @@ def load_trace(jobs: Source, nodes: Source | None, *, timed: bool = True) -> Tra
     hardware = None
     if table := find_table(jobs, native.JOB_COLUMNS):
         intake = native.read_jobs(table)
-    elif find_table(jobs, openb.NODE_COLUMNS) or find_table(jobs, native.NODE_COLUMNS):
-        raise jobs.error("it lists nodes; name the jobs first, and this after --nodes")
+    elif _lists_nodes(jobs):
+        raise jobs.error(_MISPLACED)
     elif table := find_table(jobs, openb.POD_COLUMNS):
         intake = openb.read_pods(table, timed=timed)
     elif history.is_json(jobs):
@@ -118,12 +123,19 @@ def load_nodes(source: Source) -> dict[str, Hardware]:
     else:
         raise source.error(
             f"it is not an openb node list, the output of {history.SAVE_NODES}, "
-            f"{site_nodes.SINFO} or {site_nodes.PBSNODES}, "
+            f"{site_nodes.SINFO} with its header, or of {site_nodes.PBSNODES}, "
             f"or a table with the header {','.join(native.NODE_COLUMNS)}"
         )
     if not nodes:
         raise source.error("it lists no nodes")
     return nodes
+
+
+def _lists_nodes(source: Source) -> bool:
+    if sacct.is_sacct(source):
+        return False
+    kinds = openb.NODE_COLUMNS, native.NODE_COLUMNS, site_nodes.SINFO_COLUMNS
+    return any(find_table(source, columns) for columns in kinds) or site_nodes.is_pbsnodes(source)
 
 
 def _nothing(intake: Intake) -> str:

@@ -1,7 +1,7 @@
 """An input file's text, however it was saved."""
 
 import codecs
-import gzip
+import importlib
 import io
 import re
 import zlib
@@ -12,7 +12,13 @@ from cosched.core.errors import BadInputError
 
 MAX_BYTES = 256 << 20
 
-_GZIP = b"\x1f\x8b"
+# Each with the module that reads it, which a Python may have been built without.
+_COMPRESSIONS = {
+    "gzip": (re.compile(rb"\x1f\x8b"), "gzip"),
+    "bzip2": (re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)"), "bz2"),
+    "xz": (re.compile(rb"\xfd7zXZ\0"), "lzma"),
+    "zstd": (re.compile(rb"\x28\xb5\x2f\xfd"), "compression.zstd"),
+}
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _LOG = re.compile(rb"\d\d/\d\d/\d{4} [\d:.]+;|[A-Za-z|]{0,2000}JobID")
 # UTF-32's little-endian mark begins with UTF-16's.
@@ -40,12 +46,10 @@ def read_source(path: Path, *, may_be_empty: bool = False) -> Source:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
-        if data.startswith(_GZIP):
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise BadInputError(f"{path}: the gzip data is damaged or cut short") from None
     except OSError as error:
-        raise BadInputError(f"cannot read {path}: {error.strerror}") from None
+        advice = "; for standard input, give /dev/stdin" * (str(path) == "-")
+        raise BadInputError(f"cannot read {path}: {error.strerror}{advice}") from None
+    data = _decompressed(path, data)
     if len(data) > MAX_BYTES:
         raise BadInputError(f"{path}: it is over the limit of {MAX_BYTES >> 20} MiB")
     if data.startswith(_SPREADSHEETS):
@@ -61,6 +65,22 @@ def read_source(path: Path, *, may_be_empty: bool = False) -> Source:
 def quoted(text: str) -> str:
     """For a message, which one huge cell must not flood."""
     return repr(text) if len(text) <= 40 else f"{text[:40]!r}..."
+
+
+def _decompressed(path: Path, data: bytes) -> bytes:
+    kind = next((kind for kind, (sign, _) in _COMPRESSIONS.items() if sign.match(data)), None)
+    if kind is None:
+        return data
+    try:
+        module = importlib.import_module(_COMPRESSIONS[kind][1])
+    except ImportError:
+        raise BadInputError(f"{path}: this Python cannot read {kind}; run `{kind} -d`") from None
+    own_errors = (getattr(module, name, OSError) for name in ("LZMAError", "ZstdError"))
+    errors: tuple[type[Exception], ...] = OSError, EOFError, zlib.error, *own_errors
+    try:
+        return bytes(module.open(io.BytesIO(data)).read(MAX_BYTES + 1))
+    except errors:
+        raise BadInputError(f"{path}: the {kind} data is damaged or cut short") from None
 
 
 def _decode(data: bytes) -> str | None:

@@ -1,7 +1,9 @@
 """Each format is read as meant, or refused with the place and the cause."""
 
+import bz2
 import gzip
 import json
+import lzma
 
 import pytest
 
@@ -66,6 +68,8 @@ def test_what_is_left_out_or_changed_is_said():
         JOBS.encode("utf-16"),
         JOBS.encode("cp1252"),
         gzip.compress(JOBS.encode()),
+        bz2.compress(JOBS.encode()),
+        lzma.compress(JOBS.encode()),
         JOBS.replace("\n", "\r\n").encode(),
         JOBS.replace("\n", "\r").encode(),
         JOBS.replace(",", "\t").encode(),
@@ -145,6 +149,10 @@ def test_a_file_that_cannot_be_used_is_refused(jobs, nodes, message):
         (b"PK\x03\x04", "save it as CSV"),
         (b"\x7fELF\0\0", "not text"),
         (gzip.compress(JOBS.encode(), mtime=0)[:-9], "damaged or cut short"),
+        (bz2.compress(JOBS.encode())[:20] + b"x" * 99, "bzip2 data is damaged"),
+        (lzma.compress(JOBS.encode())[:20] + b"x" * 99, "xz data is damaged"),
+        (b"\x28\xb5\x2f\xfd\0", "zstd"),
+        (lzma.compress(b"0" * 2000), "over the limit"),
         (gzip.compress(b"0" * 2000, mtime=0), "over the limit"),
     ],
 )
