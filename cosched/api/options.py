@@ -142,5 +142,7 @@ def words_of(values: object, what: str) -> list[str]:
 
 
 def ids_of(ids: Ids) -> list[str]:
-    several = isinstance(ids, Iterable) and not isinstance(ids, str | bytes)
-    return words_of(ids if several else [ids], "a job's id")
+    listed = list(ids) if isinstance(ids, Iterable) and not isinstance(ids, str | bytes) else [ids]
+    if found := next((each for each in listed if hasattr(each, "id")), None):
+        raise BadInputError(f"give the id of each {type(found).__name__}, as in job.id")
+    return words_of(listed, "a job's id")

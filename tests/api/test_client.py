@@ -203,3 +203,10 @@ def test_each_option_reaches_the_parser_and_a_shared_parse_changes_nothing(tmp_p
     assert submission.spec == whole.spec
     assert (payload.argv, payload.environment) == (same.argv[:-1], same.environment)
     assert payload.argv == (b"a", b"--wait", "é".encode())
+
+
+def test_a_job_in_place_of_its_id_is_explained(client):
+    [job] = client.wait(client.submit(["true"]))
+    for given in (job, [job]):
+        with pytest.raises(cosched.InputError, match=r"as in job\.id"):
+            client.cancel(given)
