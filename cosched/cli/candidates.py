@@ -20,7 +20,7 @@ _MOST_JOBS = 500
 _RECENT_S = 86_400
 _PATHS = re.compile("PATH|DIR|FOLDER|FILE|SCRIPT|COMMAND|JOBS|TRACE|.*\\..*")
 # A shell puts a candidate on the command line as it is.
-_HARMLESS = re.compile(r"[\w.@+:/-]+", re.ASCII)
+_HARMLESS = re.compile(r"[\w.@+:/,-]+", re.ASCII)
 # The states of the jobs that a command can act on. The others take any that is open or recent.
 _STATES = {
     "hold": ("pending",),
@@ -92,6 +92,7 @@ def _values(word: Word, command: str, typed: str) -> Candidates | None:
         "HOSTS": _nodes,
         "QUEUE": _queues,
         "POLICY": _policies,
+        "POLICIES": lambda: _policy_lists(typed),
     }
     try:
         with _impatient():
@@ -149,3 +150,9 @@ def _policies() -> Candidates:
     from cosched.simulate.engine import POLICIES
 
     return dict.fromkeys(POLICIES, "")
+
+
+def _policy_lists(typed: str) -> Candidates:
+    named = typed.split(",")[:-1]
+    lists = {",".join([*named, name]): "" for name in _policies() if name not in named}
+    return lists if named else lists | {"all": "", "none": ""}

@@ -80,7 +80,7 @@ def _parse(argv: list[str]) -> Namespace:
     add("--policy", metavar="NAME", help="that a trace is simulated under (default: cosched)")
     add(
         "--replay",
-        metavar="NAMES",
+        metavar="POLICIES",
         help="policies to compare, with commas, or none (default: cosched,shared,static,exclusive)",
     )
     given = parser.parse_intermixed_args(argv)
@@ -88,6 +88,8 @@ def _parse(argv: list[str]) -> Namespace:
         parser.error("give only one of --json and --csv")
     if given.by and not given.csv:
         parser.error("--by applies only with --csv")
+    if given.html == Path("-"):
+        parser.error("--html takes a file's name; for standard output, give /dev/stdout")
     for option in ("nodes", "policy"):
         if getattr(given, option) and not given.files:
             parser.error(f"--{option} applies only with a FILE")

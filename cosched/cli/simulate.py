@@ -12,8 +12,9 @@ from msgspec.structs import asdict, replace
 from cosched.cli.arguments import Parser
 from cosched.cli.output import print_json, say
 from cosched.client import Client
-from cosched.core.units import parse_duration_s, plural
+from cosched.core.units import plural
 from cosched.progress import progress_bars, throttled
+from cosched.report.period import parse_moment
 from cosched.simulate import engine, summary
 from cosched.simulate.compare import compare
 from cosched.simulate.export import open_output, save_workload, write_schedule
@@ -86,7 +87,7 @@ def _parser() -> Parser:
     add("--schedule", type=Path, metavar="OUT.csv", help="write where and when each job ran")
     parser.flag("--json", help="print an object, or a list for several policies")
     parser.flag("--history", help="replay the jobs that this cluster has run")
-    add("--since", metavar="TIME", help="only those submitted this recently, as in 30d")
+    add("--since", metavar="TIME", help="only those submitted since a date, or 30d ago")
     add(
         "--generate",
         choices=KINDS,
@@ -159,7 +160,7 @@ def _load(arguments: Namespace) -> tuple[Trace | Past, list[Path]]:
     if arguments.jobs:
         return load_files(arguments.jobs, nodes, timed=not arguments.pack), inputs
     if arguments.history:
-        since = 0 if arguments.since is None else time.time() - parse_duration_s(arguments.since)
+        since = parse_moment("--since", arguments.since or "0", time.time())
         return load_history(Client(), since, nodes), inputs
     kind, days = arguments.generate or DEFAULT_KIND, arguments.days or DEFAULT_DAYS
     sources = generate(kind, arguments.seed, days)

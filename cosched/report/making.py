@@ -76,6 +76,9 @@ def make(order: Order, now: float, client: Client | None = None) -> Made:
         report.notes += trace.notes
     if policies and trace:
         report.replays = replay(trace, past, period, policies)
+        done = {each.policy for each in report.replays}
+        if skipped := [name for name in policies if name not in done]:
+            report.notes.append(f"Not replayed, after Ctrl-C: {', '.join(skipped)}.")
     report.notes += _about_simulations([report, *report.replays])
     return Made(report, uses, past)
 
@@ -96,13 +99,13 @@ def _about_simulations(summaries: Sequence[figures.Summary]) -> list[str]:
 
 def _policy(option: str, text: str) -> str:
     if (name := text.strip().lower()) not in engine.POLICIES:
-        known = hint(name, engine.POLICIES, f"; choose from {', '.join(engine.POLICIES)}")
+        known = hint(name, engine.POLICIES, f"choose from {', '.join(engine.POLICIES)}")
         raise BadInputError(f"{option}: there is no policy {quoted(name)}{known}")
     return name
 
 
 def _policies(text: str | None) -> list[str]:
-    named = {None: REPLAYS, "none": (), "all": engine.POLICIES}.get(text)
+    named = {None: REPLAYS, "none": (), "all": engine.POLICIES}.get(text and text.strip().lower())
     if named is not None:
         return list(named)
     return list(dict.fromkeys(_policy("--replay", name) for name in (text or "").split(",")))

@@ -108,7 +108,7 @@ def _charts(report: Report) -> Iterator[str]:
     yield "<label><input type=radio name=shade value=cores checked> Cores</label>"
     yield "<label><input type=radio name=shade value=gpus> GPUs</label></span></p>"
     yield "<div id=nodes></div>"
-    yield _heading("Waits", "From when a job could first have started, to when it did.")
+    yield _heading("Waits", "From submission, or a later begin time or dependency, to the start.")
     yield "<div class=pair><div class=chart id=waiting></div><div class=chart id=waits></div></div>"
 
 

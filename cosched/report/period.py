@@ -11,6 +11,11 @@ from cosched.core.units import format_duration, parse_duration_s
 from cosched.simulate.source import quoted
 
 _LATEST = 1e11
+# A smaller number but 0 was meant as days, a year or a date, and would be read as the 1970s.
+_EARLIEST = 1e8
+# As sacct and people write it: now-30days, 2w, 3 hours ago.
+_AGO = re.compile(r"(?:now-)?(\d{1,6}) ?(w|(?:week|day|hour|minute)s?)(?: ago)?", re.ASCII)
+_UNITS_S = {"w": 7 * 86_400, "d": 86_400, "h": 3600, "m": 60}
 MAX_STEPS = 360
 _STEPS_S = (0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 10_800, 21_600, 43_200)
 
@@ -73,8 +78,8 @@ def parse_moment(option: str, text: str, now: float | None) -> float:
     try:
         if re.fullmatch(r"\d+\.?\d*", text, re.ASCII):
             at = float(text)
-            if now is not None and re.fullmatch(r"20\d{2}(\d{4})?", text):
-                raise ValueError  # It looks like a year or a date, and would be read as 1970.
+            if now is not None and 0 < at < _EARLIEST:
+                raise ValueError
         elif now is None:
             at = parse_duration_s(text)
         else:
@@ -96,7 +101,9 @@ def _calendar(text: str, now: float) -> float:
         return (midnight - timedelta(days=text == "yesterday")).timestamp()
     if re.match(r"\d{4}-\d\d-", text):
         return datetime.fromisoformat(text.upper()).timestamp()
-    return max(0, now - parse_duration_s(text))
+    if ago := _AGO.fullmatch(text):
+        return max(0, now - int(ago[1]) * _UNITS_S[ago[2][0]])
+    return max(0, now - parse_duration_s(text.removeprefix("now-")))
 
 
 def show_period(period: Period, *, calendar: bool) -> str:

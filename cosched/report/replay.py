@@ -1,7 +1,9 @@
 """The same jobs under other policies, measured over the same period."""
 
+import sys
 from collections.abc import Sequence
 
+from cosched.cli.output import say
 from cosched.progress import progress_bars
 from cosched.report.figures import Summary, present, summarise, uses_of
 from cosched.report.period import Period
@@ -9,6 +11,9 @@ from cosched.simulate.compare import judge_each
 from cosched.simulate.past import Past
 from cosched.simulate.recorded import hardware_of, past_of, trace_of
 from cosched.simulate.trace import Outcome, Trace
+
+# A policy takes about a millisecond for each job, and more where the queue is long.
+MANY_JOBS = 10_000
 
 
 def trace_for(past: Past, period: Period) -> Trace | None:
@@ -27,6 +32,7 @@ def trace_for(past: Past, period: Period) -> Trace | None:
 
 
 def replay(trace: Trace, past: Past, period: Period, policies: Sequence[str]) -> list[Summary]:
+    """Someone who watches long replays may cut them short, and gets those that had ended."""
     # A job that waited from before the period is submitted at its start, and is in no wait.
     early = {job.id for job in past.jobs if job.eligible_at < period.since}
 
@@ -39,5 +45,17 @@ def replay(trace: Trace, past: Past, period: Period, policies: Sequence[str]) ->
         summary.unfit = len(outcome.unfit)
         return summary
 
-    with progress_bars(policies, len(trace.jobs)) as tell:
-        return judge_each(trace, policies, tell, judge)
+    long = len(trace.jobs) >= MANY_JOBS
+    # In a script, Ctrl-C must stop the script, and not hand it half a report.
+    skippable = long and sys.stderr.isatty()
+    if long:
+        say(f"replaying {len(trace.jobs):,} jobs under each policy may take minutes")
+        say("--replay none leaves that out" + "; Ctrl-C now skips what is left of it" * skippable)
+    results: dict[str, Summary] = {}
+    try:
+        with progress_bars(policies, len(trace.jobs)) as tell:
+            judge_each(trace, policies, tell, judge, results)
+    except KeyboardInterrupt:
+        if not skippable:
+            raise
+    return [results[policy] for policy in policies if policy in results]

@@ -23,13 +23,17 @@ Judge = Callable[[Trace, str, Outcome], T]
 
 
 def compare(trace: Trace, policies: Sequence[str], report: Report) -> list[Figures]:
-    return judge_each(trace, policies, report, measure)
+    results: dict[str, Figures] = {}
+    judge_each(trace, policies, report, measure, results)
+    return [results[policy] for policy in policies]
 
 
-def judge_each(trace: Trace, policies: Sequence[str], report: Report, judge: Judge[T]) -> list[T]:
+def judge_each(
+    trace: Trace, policies: Sequence[str], report: Report, judge: Judge[T], results: dict[str, T]
+) -> None:
+    """Fills `results` as each ends, so that an interruption loses only the unfinished."""
     waiting = list(policies)
     running: dict[Connection, tuple[str, BaseProcess]] = {}
-    results: dict[str, T] = {}
     try:
         while waiting or running:
             while waiting and len(running) < len(os.sched_getaffinity(0)):
@@ -53,7 +57,6 @@ def judge_each(trace: Trace, policies: Sequence[str], report: Report, judge: Jud
             process.kill()
             process.join()
             pipe.close()
-    return [results[policy] for policy in policies]
 
 
 def _start(trace: Trace, policy: str, judge: Judge[T]) -> tuple[Connection, BaseProcess]:

@@ -72,6 +72,8 @@ def here(shared, monkeypatch):
         ("node drain --rea", "--reason"),
         ("node drain node1 n", "node1 node2"),
         ("simulate --policy s", "shared static"),
+        ("report --replay n", "none"),
+        ("report --replay shared,s", "shared,static"),
         ("check m", "mpi"),
         ("state copy --to ''", "postgres sqlite"),
         ("state backup ''", None),

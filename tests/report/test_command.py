@@ -3,11 +3,13 @@
 import csv
 import io
 import json
+import sys
 
 import pytest
 
 from cosched.cli.report import report
 from cosched.core.errors import BadInputError
+from cosched.report import replay
 from cosched.report.period import parse_moment
 from support.cluster import Personal
 
@@ -72,6 +74,9 @@ def test_csv_says_that_it_is_simulated_and_holds_no_formula(run, by, count):
         (["--since", "2h", "--until", "1h"], "is not before"),
         (["--since", "2030-01-01"], "on the trace's clock"),
         (["--replay", "shard"], "did you mean shared"),
+        (["--replay", "fifo"], "'fifo'; choose from"),
+        (["--html", "-"], "/dev/stdout"),
+        (["nodes.csv"], "this after --nodes"),
         (["--html", "jobs.csv"], "would overwrite an input"),
         (["--html", "no/such/folder.html"], "cannot write"),
         (["--json", "--csv"], "only one of"),
@@ -83,13 +88,41 @@ def test_bad_options_are_refused(run, arguments, cause):
         run(*arguments)
 
 
+def test_long_replays_say_how_to_skip_them(run, monkeypatch, capsys):
+    report([*FILES, "--replay", "shared"])
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(replay, "MANY_JOBS", 2)
+    report([*FILES, "--replay", "shared"])
+    assert "--replay none leaves that out\n" in capsys.readouterr().err
+    assert json.loads(run("--json", "--replay", "None"))["replays"] == []
+
+
+def test_ctrl_c_skips_long_replays_only_in_a_terminal(run, monkeypatch):
+    def interrupted(trace, policies, *rest, judge_each=replay.judge_each):
+        judge_each(trace, policies[:1], *rest)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(replay, "MANY_JOBS", 2)
+    monkeypatch.setattr(replay, "judge_each", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run("--json")
+    monkeypatch.setenv("TERM", "dumb")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    figures = json.loads(run("--json"))
+    assert [each["policy"] for each in figures["replays"]] == ["shared"]
+    assert "Not replayed, after Ctrl-C: static, exclusive." in figures["notes"]
+
+
 def test_times_as_people_write_them():
     now = 1_800_000_000
     assert parse_moment("--since", "7d", now) == now - 7 * 86_400
     assert parse_moment("--since", "2027-01-15T08:00Z", now) == now
     assert parse_moment("--since", "1799999999.5", now) == now - 0.5
     assert 0 <= now - parse_moment("--since", "today", now) < 86_400
-    for text in ("20270115", "2027", "01/02/2027", "nan", "1e400", "9" * 400, ""):
+    for text in ("2w", "now-14days", "now-14d", "336 hours ago"):
+        assert parse_moment("--since", text, now) == now - 14 * 86_400
+    assert parse_moment("--since", "0", now) == 0
+    for text in ("7", "20270115", "2027", "01/02/2027", "nan", "1e400", "9" * 400, ""):
         with pytest.raises(BadInputError, match="is not a time"):
             parse_moment("--since", text, now)
 

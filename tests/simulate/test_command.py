@@ -124,6 +124,7 @@ def test_a_clusters_history_is_the_same_live_and_saved(cluster):
     assert (live["jobs"], live["unfit"]) == (4, 0)
     assert "emulated" in " ".join(live["notes"])
     assert figures(cluster, "j", "--nodes", "n") == live
+    assert figures(cluster, "--history", "--since", "2020-01-01") == live
 
 
 def test_easy_reproduces_the_published_slowdown_on_kth_sp2(user):
