@@ -151,11 +151,16 @@ def test_classic_heft_inserts_a_task_into_a_gap():
 
 
 def test_classic_heft_gives_80_on_its_papers_example():
-    times, edges = (
-        np.genfromtxt(published(f"canonicalgraph_task_{name}.csv"), delimiter=",")[1:, 1:]
-        for name in ("exe_time", "connectivity")
-    )
-    inputs = [{parent: data for parent, data in enumerate(column) if data} for column in edges.T]
+    """The ten tasks of Topcuoglu, Hariri and Wu (2002), numbered from 0."""
+    times = np.array(
+        [
+            [14, 13, 11, 13, 12, 13, 7, 5, 18, 21],
+            [16, 19, 13, 8, 13, 16, 15, 11, 12, 7],
+            [9, 18, 19, 17, 10, 9, 11, 14, 20, 16],
+        ]
+    ).T
+    inputs = [{}, {0: 18}, {0: 12}, {0: 9}, {0: 11}, {0: 14}, {2: 23}]
+    inputs += [{1: 19, 3: 27, 5: 15}, {1: 16, 3: 23, 4: 13}, {6: 17, 7: 11, 8: 13}]
     assert max(booking.end for booking in heft.classic(times, inputs, 1 - np.eye(3))) == 80
 
 
