@@ -53,6 +53,8 @@ class File(Struct, frozen=True):
     size_mib: float
     # The machines that hold it from the start, where the format says.
     homes: tuple[int, ...] = ()
+    # A task writes some of it, if only under another name, so it need not be there at the start.
+    awaited: bool = False
 
 
 class Workflow(Struct, frozen=True, kw_only=True):

@@ -153,6 +153,28 @@ def test_bad_input_names_the_culprit(plan, name, old, new, message):
     assert message in plan(file, machines=machines, status=2)
 
 
+@pytest.mark.parametrize(
+    ("read", "written", "message"),
+    [
+        ("real/x", "./real/x", "writes its own input 'real/x'"),
+        ("link/x", "real/x", "writes 'real/x', which is its own input 'link/x'"),
+        ("latest", "link/x", "writes 'link/x', which is its own input 'latest'"),
+        ("link", "real/x", "writes 'real/x' into its own input 'link'"),
+        ("w.dag", ["real/x", "link/x"], "'real/x' is written by 'a' and by 'a', as 'link/x'"),
+        ("w.dag", "link/../w.toml", "holds the workflow itself"),
+    ],
+)
+def test_an_output_is_known_under_any_name(plan, read, written, message):
+    Path("real").mkdir()
+    Path("real/x").touch()
+    Path("link").symlink_to("real")
+    Path("latest").symlink_to("real/x")
+    Path("w.toml").write_text(
+        f'[[task]]\nname = "a"\ncommand = "x"\ninputs = {read!r}\noutputs = {written!r}'
+    )
+    assert message in plan("w.toml", status=2)
+
+
 def test_the_plan_takes_a_gpu_variant_until_the_gpus_are_the_longer_wait(plan):
     task = '[[task]]\nname = "t{}"\ncommand = "x"\nruntime = "25s"\ngpu.runtime = "10s"\n'
     Path("w.toml").write_text("".join(map(task.format, range(7))))

@@ -123,6 +123,7 @@ def test_a_task_that_is_edited_while_it_runs_is_stopped_and_starts_clean(flow):
     flow.edit(until("gate"), "echo new >> {output}")
     flow.run()
     assert (flow.read("c"), flow.ran()) == ("1\nnew\n", Counter("abbc"))
+    assert not (flow.folder / ".cosched/kept").exists()
 
 
 def test_only_what_a_change_reaches_is_redone(flow):
@@ -155,6 +156,35 @@ def test_a_failure_stops_only_what_follows_it(flow):
     flow.open("mended")
     flow.run()
     assert flow.ran() == Counter("aabcdd")
+    assert not (flow.folder / ".cosched/kept").exists()
+
+
+def test_a_file_that_the_task_did_not_write_is_kept(flow):
+    flow.write(task("a", "echo new >> {output}"), task("link", "touch {output}/x"))
+    (flow.folder / "disk").mkdir()
+    (flow.folder / "link").symlink_to("disk")
+    (flow.folder / "a").write_text("precious")
+    assert "1 output made or changed outside the workflow ('a')" in flow.run("--dry-run").stderr
+    assert ".cosched/kept" in flow.run().stderr
+    (flow.folder / "a").write_text("corrected")
+    (flow.folder / "disk/x").unlink()
+    flow.run()
+    kept = [flow.read(f".cosched/kept/{number}/a") for number in (1, 2)]
+    assert (kept, flow.read("a"), flow.read("disk/x")) == (["precious", "corrected"], "new\n", "")
+
+
+def test_a_reader_waits_for_writers_within_above_and_behind_its_input(flow):
+    (flow.folder / "latest").symlink_to("parts/1")
+    flow.write(
+        task("within", "cat {input}/* > {output}", ["parts"]),
+        task("above", "cat {input} > {output}", ["tree/leaf"]),
+        task("behind", "cat {input} > {output}", ["latest"]),
+        task("part", "echo 1 > {output}") | {"outputs": "parts/1"},
+        task("tree", "mkdir {output}; echo 2 > {output}/leaf"),
+    )
+    flow.run()
+    assert [flow.read(name) for name in ("within", "above", "behind")] == ["1\n", "2\n", "1\n"]
+    assert "5 done" in flow.run().stderr
 
 
 def test_a_file_is_staged_and_its_loss_from_scratch_costs_nothing(flow):

@@ -14,6 +14,7 @@ from cosched.jobscript.values import gpu_milli
 from cosched.workflow import placeholders
 from cosched.workflow.formats import pipeline
 from cosched.workflow.formats.schema import Resources, Written, WrittenTask, listed
+from cosched.workflow.formats.writers import Writers
 from cosched.workflow.model import File, Task, Variant, Workflow, assemble
 from cosched.workflow.platform import Node
 
@@ -60,7 +61,8 @@ def build(path: Path, written: Written, nodes: Sequence[Node], in_flight: int | 
 
     tasks = [task(*step) for step in steps] + [task(entry) for entry in written.task]
     sizes_mib = {file: size for name, size in written.sizes.items() for file in each_chunk(name)}
-    return assemble(written.name or path.stem, tasks, _files(path, tasks, sizes_mib), path)
+    tasks, awaited = _after_writers(path, tasks)
+    return assemble(written.name or path.stem, tasks, _files(path, tasks, awaited, sizes_mib), path)
 
 
 def _file_name(folder: Path, text: str) -> str:
@@ -113,17 +115,23 @@ def _variant(written: Resources, paths: placeholders.Paths, default_gpus: int) -
     )
 
 
-def _files(path: Path, tasks: Sequence[Task], sizes_mib: Mapping[str, int]) -> list[File]:
-    writers: dict[str, str] = {}
+def _after_writers(path: Path, tasks: Sequence[Task]) -> tuple[list[Task], set[str]]:
+    """The tasks, with their inputs' writers as parents, and the files that some task writes."""
+    writers = Writers(path, tasks)
+    linked, awaited = [], set(writers.outputs)
     for task in tasks:
-        for name in task.outputs:
-            if name in writers:
-                raise BadInputError(f"{name!r} is written by {writers[name]!r} and by {task.id!r}")
-            if name in task.inputs:
-                raise BadInputError(f"task {task.id!r} writes its own input {name!r}")
-            if path.is_relative_to(os.path.normpath(path.parent / name)):
-                raise BadInputError(f"the output {name!r} of {task.id!r} holds the workflow itself")
-            writers[name] = task.id
+        parents = list(task.parents)
+        for name in task.inputs:
+            if found := writers.of(task, name):
+                parents += found
+                awaited.add(name)
+        linked.append(structs.replace(task, parents=tuple(parents)))
+    return linked, awaited
+
+
+def _files(
+    path: Path, tasks: Sequence[Task], awaited: set[str], sizes_mib: Mapping[str, int]
+) -> list[File]:
     files: dict[str, File] = {}
     for task in tasks:
         for name in task.inputs + task.outputs:
@@ -131,10 +139,12 @@ def _files(path: Path, tasks: Sequence[Task], sizes_mib: Mapping[str, int]) -> l
                 # Whole MiB, so that a file which is too small to matter is not staged.
                 measured_mib = (path.parent / name).stat().st_size // MIB
             except OSError:
-                if name not in writers and name not in sizes_mib:
+                if name not in awaited and name not in sizes_mib:
                     raise missing_input(task, name) from None
                 measured_mib = 0
-            files[name] = File(name, float(sizes_mib.get(name, measured_mib)))
+            files[name] = File(
+                name, float(sizes_mib.get(name, measured_mib)), awaited=name in awaited
+            )
     for name in sizes_mib:
         if name not in files:
             raise BadInputError(f"[sizes] has {name!r}, which no task reads or writes")

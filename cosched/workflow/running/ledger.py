@@ -72,6 +72,17 @@ class Ledger:
     def forget(self, task: str) -> None:
         self._receipt_path(task).unlink(missing_ok=True)
 
+    def left_by(self, task: str) -> dict[str, str]:
+        """How the task's last run left its outputs, whether or not it succeeded."""
+        try:
+            return msgspec.json.decode(self._left_path(task).read_bytes(), type=dict[str, str])
+        except (FileNotFoundError, msgspec.DecodeError):
+            return {}
+
+    def record_left(self, task: str, marks: dict[str, str]) -> None:
+        self._left_path(task).parent.mkdir(exist_ok=True)
+        write_atomically(self._left_path(task), _json(marks))
+
     def log(self, task: str) -> Path:
         return self.folder / "logs" / f"{_file_name(task)}.log"
 
@@ -105,12 +116,15 @@ class Ledger:
     def _receipt_path(self, task: str) -> Path:
         return self.folder / "done" / f"{_file_name(task)}.json"
 
+    def _left_path(self, task: str) -> Path:
+        return self.folder / "left" / f"{_file_name(task)}.json"
+
 
 def digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="deterministic")).hexdigest()[:24]
 
 
-def _json(value: Struct) -> str:
+def _json(value: object) -> str:
     return msgspec.json.encode(value).decode() + "\n"
 
 

@@ -18,6 +18,7 @@ from cosched.net.views import JobView
 from cosched.workflow.formats import naming, read_workflow
 from cosched.workflow.model import Workflow
 from cosched.workflow.options import planned
+from cosched.workflow.running import outputs
 from cosched.workflow.running.ledger import Ledger
 from cosched.workflow.running.submitter import Submitter
 from cosched.workflow.running.survey import Survey, remainder, survey
@@ -49,6 +50,7 @@ def run(options: argparse.Namespace) -> int:
         found = survey(workflow, ledger, open_jobs(client, workflow.path))
     if options.dry_run:
         print("\n".join(_table(workflow, found)))
+        _warn_of_foreign(workflow, ledger, found)
         return 0
 
     total = len(workflow.tasks)
@@ -62,6 +64,7 @@ def run(options: argparse.Namespace) -> int:
     try:
         plan = planned(options, remainder(workflow, found.due), site) if found.due else None
         _end(client, found.obsolete, "its task has changed")
+        _warn_of_foreign(workflow, ledger, found)
         if plan:
             submitter.submit(workflow, plan)
         if options.detach:
@@ -83,6 +86,20 @@ def cancel(path: Path) -> None:
         raise BadInputError(f"{path} does not exist")
     _end(client, jobs, "its workflow was stopped")
     say(f"{plural(len(jobs), 'job')} cancelled")
+
+
+def _warn_of_foreign(workflow: Workflow, ledger: Ledger, found: Survey) -> None:
+    names = [
+        repr(name)
+        for task in found.due
+        for name in outputs.foreign(ledger, task, workflow.tasks[task].outputs)
+    ]
+    if names:
+        shown = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
+        say(
+            f"warning: {plural(len(names), 'output')} made or changed outside the workflow "
+            f"({shown}); when its task starts, each is moved to {outputs.KEPT} in its folder"
+        )
 
 
 def _end(client: Client, jobs: Sequence[JobView], reason: str) -> None:

@@ -7,10 +7,12 @@ task that lands on another node, or finds its copy gone, reads that instead.
 import fcntl
 import os
 import shutil
+import signal
 import stat
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -18,6 +20,7 @@ from msgspec import Struct
 
 from cosched.cli.output import say
 from cosched.workflow import placeholders
+from cosched.workflow.running import outputs
 from cosched.workflow.running.ledger import Ledger, Receipt, digest
 
 
@@ -52,13 +55,37 @@ def _perform(order: Order, ledger: Ledger) -> int:
         say(f"the input {name!r} does not exist")
         return 1
     ledger.forget(order.task)
-    for path in (ledger.workdir / name for name in order.outputs):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # An old or half-written output must not pass for a new one, or be appended to.
-        if path.is_symlink() or path.is_file():
-            path.unlink()
+    note = partial(
+        outputs.note, ledger, order.task, outputs.clear(ledger, order.task, order.outputs)
+    )
 
-    copies = _stage(order, ledger.workdir)
+    def end(number: int, _: object) -> None:
+        """So that a cancelled task's half-written files are known for its own."""
+        signal.signal(number, signal.SIG_DFL)
+        with suppress(OSError):
+            note()
+        signal.raise_signal(number)
+
+    signal.signal(signal.SIGTERM, end)
+    try:
+        status = _execute(order, ledger.workdir)
+    finally:
+        # On a full disk, the command's own failure is the one to report.
+        with suppress(OSError):
+            note()
+    if status:
+        return status
+    for name in order.outputs:
+        files[name] = ledger.fingerprint(name)
+        if files[name] is None:
+            say(f"the command succeeded, but did not write its output {name!r}")
+            return 1
+    ledger.record(order.task, Receipt(order.recipe, {k: v for k, v in files.items() if v}))
+    return 0
+
+
+def _execute(order: Order, workdir: Path) -> int:
+    copies = _stage(order, workdir)
     argv, variables = placeholders.fill(
         order.command,
         {
@@ -67,7 +94,7 @@ def _perform(order: Order, ledger: Ledger) -> int:
         },
     )
     try:
-        status = subprocess.call(argv, env=os.environ | variables, cwd=ledger.workdir)
+        status = subprocess.call(argv, env=os.environ | variables, cwd=workdir)
     except OSError as error:
         say(f"cannot run {argv[0]!r}: {error.strerror}")
         return 127 if isinstance(error, FileNotFoundError) else 126
@@ -76,12 +103,7 @@ def _perform(order: Order, ledger: Ledger) -> int:
 
     for name in order.outputs:
         if name in copies and copies[name].exists():
-            _copy(copies[name], ledger.workdir / name)
-        files[name] = ledger.fingerprint(name)
-        if files[name] is None:
-            say(f"the command succeeded, but did not write its output {name!r}")
-            return 1
-    ledger.record(order.task, Receipt(order.recipe, {k: v for k, v in files.items() if v}))
+            _copy(copies[name], workdir / name)
     return 0
 
 

@@ -75,7 +75,8 @@ def _recipe(
     workflow: Workflow, task: Task, tags: Mapping[str, Tag], fingerprint: Fingerprint
 ) -> str:
     """Stands for all that decides the task's result, its ancestors included. Resources do not."""
-    given = {name: fingerprint(name) for name in task.inputs if name in workflow.given}
+    files = (workflow.given[name] for name in task.inputs if name in workflow.given)
+    given = {file.id: fingerprint(file.id) for file in files if not file.awaited}
     for name in (name for name, found in given.items() if found is None):
         raise missing_input(task, name)
     commands = [variant and variant.command for variant in (task.cpu, task.gpu)]
