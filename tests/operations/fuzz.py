@@ -49,6 +49,7 @@ with atheris.instrument_imports(include=_PACKAGES) if _GUIDED else nullcontext()
     from cosched_agent.runner import Runner
     from cosched_agent.spool import Spool
     from cosched_agent.steward import Steward
+    from cosched_daemon.hosting import installed_parts
     from operations.bench import Bench
     from operations.hostile import Maker
     from support.model import ADA, ADMIN, BOB, array, hardware, request
@@ -111,8 +112,12 @@ def daemon(maker, folder):
             _is_sound(bench)
 
 
+_PART_CALLS = [call for part in installed_parts() for call in part.answers]
+_WAITING = [b"Wait", b"RunStep", *(call.__name__.encode() for call in _PART_CALLS if call.waits)]
+
+
 def _any_call(maker):
-    kinds = (*get_args(calls.Call), *[calls.Submit] * 8, *[calls.Alter] * 3)
+    kinds = (*get_args(calls.Call), *_PART_CALLS, *[calls.Submit] * 8, *[calls.Alter] * 3)
     fields = {"payload": Payload(argv=(b"true",)), "key": str(maker.pick(range(99)))}
     return maker.message(maker.pick(kinds), **fields)
 
@@ -121,7 +126,7 @@ def _call(maker, bench):
     with _step(data := _any_call(maker)):
         replies = bench.post(data, maker.pick([ADA, ADA, BOB, ADMIN]).user)
         bench.settle()
-        assert len(replies) == 1 or b"Wait" in data or b"RunStep" in data
+        assert len(replies) == 1 or any(name in data for name in _WAITING)
         counts["accepted"] += not (replies and replies[0].error)
 
 
