@@ -59,9 +59,13 @@ def _keep(listener: socket.socket, lifeline: int) -> None:
             selector.unregister(listener)
             status = 1
             with suppress(OSError):
-                status = subprocess.call(
+                clerk = subprocess.Popen(
                     command, stdin=pipe, pass_fds=[listener.fileno()], start_new_session=True
                 )
+                # Every submit would wait for a stopped one, which would also outlive the service.
+                os.waitid(os.P_PID, clerk.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+                clerk.kill()
+                status = clerk.wait()
             failures = failures + 1 if status > 0 else 0
             if status and selector.select(_RESTART_PAUSE_S):
                 return

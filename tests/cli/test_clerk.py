@@ -20,7 +20,7 @@ from cosched.cli import quick_submit, submit
 from cosched.cli.main import guarded
 from cosched.client import Client
 from cosched.net import calls
-from support.cluster import BIN, Personal, alive, eventually, kill
+from support.cluster import BIN, Personal, alive, eventually
 
 SCRIPTS = {
     "a.slurm": "#!/bin/sh\n#SBATCH -J wing -n 2 --mem=1G -t 5\n#SBATCH -o logs -e err.%j\ntrue\n",
@@ -186,7 +186,7 @@ def test_a_clerk_that_is_stuck_or_dead_is_done_without(run, shared, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(quick_submit, "_PATIENCE_S", 0.05)
         assert run("qsub -h")[0] == 0
-    kill(clerk.pid)
+    eventually(lambda: not clerk.is_running(), "the end of the stopped clerk")
     assert run("submit --hold -- true")[0] == 0
     assert not run.fell_back
 
