@@ -13,7 +13,9 @@ succeeded. Separate submits come one after another from one thread: `cosched.Cli
 HyperQueue's `Client.submit`, and `sbatch`. The schedulers take turns. Medians of 5 rounds; Slurm,
 which takes half a minute, runs in one of them. These jobs are the agent's own user's, as all are in
 a personal cluster and in HyperQueue, and start by `posix_spawn`. The rows "by fork" ask for 48 MiB,
-which makes them start as other users' jobs do on a deployed cluster."""
+which makes them start as other users' jobs do on a deployed cluster. All output is discarded.
+HyperQueue's Python API has no arrays, so there one is a job of as many tasks, and the time includes
+building it in Python."""
 
 _JOBS, _ROUNDS = 1000, 5
 

@@ -13,7 +13,8 @@ METHOD = """\
 Each job writes the time with `date`. Submit to start runs from just before the call (for Slurm,
 `sbatch`) on a node that has been idle for over a second. End to next start is between queued jobs
 that each take the whole node. The schedulers take turns, and pauses and jobs are of uneven length,
-so as not to fall in step with a timer. Medians of 15."""
+so as not to fall in step with a timer. Medians of 15. The jobs are the agent's own user's, so
+cosched starts them by `posix_spawn`; other users' jobs take a fork more."""
 
 _SAMPLES, _ROUNDS = 15, 3
 
