@@ -111,7 +111,8 @@ def project(runs: Sequence[Run], nodes: int, size: float, unit: str = "nodes") -
     low_s, runtime_s, high_s = _quantiles(weights[kept], means[kept], variances[kept], beyond)
     doubts = list(_doubts(runs, nodes, size, unit))
     if high_s > _WIDE * low_s:
-        doubts.append(f"the runs fit times that differ {high_s / low_s:.2g}-fold")
+        fold = high_s / low_s
+        doubts.append(f"the runs fit times that differ {fold:,.{int(fold < 10)}f}-fold")
     return Projection(runtime_s, low_s, high_s, tuple(doubts))
 
 
@@ -208,6 +209,7 @@ def _fits_to(
     root = np.sqrt(points.repeats)
     spectrum, axes = np.linalg.eigh(likeness * root * root[:, None])
     rotate = axes.T * root
+    unrotated = terms
     terms, ones, toward = rotate @ terms, rotate.sum(axis=1), rotate @ toward
     for noise, error in itertools.product(_NOISES, _ERRORS):
         precision = 1 / (noise**2 + error**2 * np.maximum(spectrum, 0))
@@ -218,10 +220,14 @@ def _fits_to(
         misses = ones - np.einsum("lpi,li->lp", terms, weights)
         runtime_s = (wanted * weights).sum(axis=1)
         holds = (weights >= 0).all(axis=1) & (runtime_s > 0)
+        # A law that is scaled down shrinks the scatter of its misses, and with enough runs would
+        # win by that alone. The Jacobian takes the gain back.
+        ratios = np.maximum(np.einsum("lpi,li->lp", unrotated, weights), 1e-300)
         evidence = (
             (np.log(precision).sum() + np.log(points.repeats).sum()) / 2
             - np.linalg.slogdet(certainty)[1] / 2
             - ((misses**2) @ precision + (weights**2).sum(axis=1)) / 2
+            + np.log(ratios).sum(axis=1)
             + laws.has_term.sum(axis=1) * math.log(2)
             + _repeat_evidence(points, noise)
             + laws.log_prior

@@ -45,6 +45,15 @@ def test_intervals_cover_noisy_runs_and_widen_with_distance():
     assert widths == sorted(widths)
 
 
+@pytest.mark.parametrize("distinct", [30, 300])
+def test_many_noisy_runs_do_not_shrink_the_projection(distinct):
+    rng, law = random.Random(1), LAWS["serial part"]
+    counts = rng.sample(range(1, 400), distinct)
+    found = project(measured(lambda n, s: law(n, s) * rng.lognormvariate(0, 0.06), counts), 32, 1)
+    assert found.runtime_s == pytest.approx(law(32, 1), rel=0.1)
+    assert found.low_s < law(32, 1) < found.high_s
+
+
 def test_runs_that_lacked_memory_do_not_bend_the_projection():
     runs = [*measured(LAWS["serial part"], (4, 6, 8, 10)), Run(2, 1, 4000)]
     assert project(runs, 16, 1).runtime_s == pytest.approx(72.5, rel=0.03)
