@@ -60,7 +60,7 @@ def stop(home: Home, *, force: bool) -> int | None:
         (home.path / "run").mkdir(mode=0o700, exist_ok=True)
         services = Services(home)
         queued = 0 if is_up(home) else None
-        if services.pid("daemon") or _has_attempts(home):
+        if services.pid("daemon") or _has_attempts(home) or _has_machines(home):
             queued = _end_jobs(home, services, force)
         services.stop(home.agents())
         services.stop(["daemon"])
@@ -166,6 +166,11 @@ def is_up(home: Home) -> bool:
 
 def _has_attempts(home: Home) -> bool:
     return any(any(home.spool(agent).glob("attempts/*")) for agent in home.agents())
+
+
+def _has_machines(home: Home) -> bool:
+    """An elastic node has a folder from before its start until after its stop."""
+    return any(path.is_dir() for path in (home.path / "state" / "elastic").glob("*"))
 
 
 @contextmanager
