@@ -1,13 +1,18 @@
 """cosched why."""
 
+from collections.abc import Iterator
 from itertools import islice
+
+from msgspec.structs import replace
 
 from cosched.cli.arguments import Parser
 from cosched.cli.outcome import outcome
 from cosched.cli.output import print_json, printable
 from cosched.cli.summary import particulars, sizing_lines
 from cosched.client import Client
-from cosched.core.spec import JobId
+from cosched.core.job import State
+from cosched.core.spec import DEADLINE_UNMET, JobId
+from cosched.core.units import format_duration
 from cosched.net.views import JobView
 from cosched.sizing import Sizing, right_size
 
@@ -27,12 +32,23 @@ def why(argv: list[str]) -> None:
     client = Client()
     explanation = client.why(job_id)
     job = explanation.job
-    lines = [f"J{outcome(job)[1:]}.", *explanation.lines, *particulars(job)]
+    lines = [f"J{outcome(job)[1:]}.", *explanation.lines, *_particulars(job)]
     sizing = _sizing(client, job)
     if arguments.json:
         print_json({"job": job, "lines": lines, "sizing": sizing})
     else:
         print("\n".join([*map(printable, lines), *(sizing_lines(job, sizing) if sizing else ())]))
+
+
+def _particulars(job: JobView) -> Iterator[str]:
+    """For a job that has completed, the fact replaces what submit foresaw of its deadline."""
+    if job.state is State.COMPLETED and job.deadline is not None and job.ended_at is not None:
+        span = format_duration(abs(job.deadline - job.ended_at))
+        met = job.ended_at <= job.deadline
+        yield f"It met its deadline by {span}." if met else f"It missed its deadline by {span}."
+        others = (each for each in job.warnings if not each.startswith(DEADLINE_UNMET))
+        job = replace(job, warnings=tuple(others))
+    yield from particulars(job)
 
 
 def _sizing(client: Client, job: JobView) -> Sizing | None:

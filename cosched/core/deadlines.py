@@ -12,7 +12,7 @@ from cosched.core import backfill
 from cosched.core.cluster import Cluster
 from cosched.core.errors import BadInputError
 from cosched.core.job import Job
-from cosched.core.spec import JobSpec
+from cosched.core.spec import DEADLINE_UNMET, JobSpec
 from cosched.core.units import format_duration, plural
 from cosched.core.views import Views
 
@@ -36,7 +36,7 @@ def warning(cluster: Cluster, job: Job, now: float) -> str | None:
     rounds, at_once = _rounds(cluster, job)
     left_s, walltime_s, prediction = deadline - now, job.spec.walltime_s, job.record.prediction
     needed_s = wait_s + rounds * (job.runtime_s or 0)
-    lead = "the deadline cannot be met"
+    lead = DEADLINE_UNMET
     if needed_s <= left_s:
         if prediction and walltime_s and wait_s + rounds * walltime_s > left_s:
             return (

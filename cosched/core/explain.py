@@ -25,6 +25,7 @@ from cosched.core.turns import jobs_ahead, rank_of
 from cosched.core.units import format_duration, plural
 from cosched.core.views import Views
 
+OUT_OF_SERVICE = "nodes out of service"
 _NAMED = 5
 # A listing may hold thousands of shapes. Past this much work, the rest get a rougher answer.
 _THOROUGH_WORK = 20_000
@@ -120,8 +121,9 @@ class Explainer:
             if name not in cluster.free.rooms and any(map(room.capacity, job.spec.request.groups))
         )
         for node in islice(out, _NAMED):
-            reason = f" ({node.record.drain_reason})" if node.record.drain_reason else ""
-            yield f"Node {node.record.name} is {node.state}{reason}."
+            record = node.record
+            cause = record.drain_reason or (record.lease and record.lease.note)
+            yield f"Node {record.name} is {node.state}{f' ({cause})' if cause else ''}."
         yield from explain_filling.about_withheld(cluster, job)
         if job.may_fill:
             outlasted = [
@@ -184,7 +186,7 @@ class Explainer:
             out += [f"{plural(faulty, 'GPU')} faulty"] * bool(faulty)
             if taken := withheld - faulty:
                 out.append(f"{plural(taken, 'GPU')} in use outside any job")
-            return "nodes out of service", f"it needs what is out of service: {', '.join(out)}"
+            return OUT_OF_SERVICE, f"it needs what is out of service: {', '.join(out)}"
         view = backfill.future_view(self._views, shape, honour_reserve=False)
         resource, sentence = short_now([view(room) for room in rooms], request)
         return f"waiting for {resource}", sentence
@@ -193,7 +195,7 @@ class Explainer:
         """From the indexes alone. None if there may be room."""
         cluster, request = self._cluster, shape.request
         if not cluster.fleet_up.might_hold(request):
-            return "nodes out of service", "it does not fit the nodes that are up"
+            return OUT_OF_SERVICE, "it does not fit the nodes that are up"
         if self._views.might_fit(shape, reserve=False):
             if self._views.might_fit(shape, reserve=True):
                 return None

@@ -15,6 +15,8 @@ MAX_ARRAY_RANGES = 10_000
 MAX_DEPENDENCIES = 10_000
 MAX_PREFERRED_HOSTS = 64
 MAX_WARNINGS = 100
+# How each warning about a deadline begins.
+DEADLINE_UNMET = "the deadline cannot be met"
 MIN_PRIORITY, MAX_PRIORITY = -1024, 1023
 
 JobNumber = Annotated[int, Meta(ge=0, lt=10**15)]

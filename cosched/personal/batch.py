@@ -7,13 +7,16 @@ from collections.abc import Callable, Sequence
 
 from cosched.client import Client
 from cosched.core.errors import UnreachableError
+from cosched.core.explain import OUT_OF_SERVICE
 from cosched.core.job import State
 from cosched.home import Home
-from cosched.net.views import JobView
+from cosched.net.views import ClusterView, JobView, NodeView
 
 _POLL_S = 0.25
 # Jobs that wait on an idle cluster for this long are taken to be unable to start.
 _STUCK_S = 5
+# Or, after a failed start, once the pool's doubling pause has grown to this.
+_RETRY_S = 300
 
 
 def run_command(home: Home, command: Sequence[str]) -> int:
@@ -35,7 +38,7 @@ def wait_for_queue(client: Client, is_up: Callable[[], bool]) -> bool:
             coming = any(node.state in ("starting", "stopping") for node in view.nodes)
             if view.running or view.frozen or (view.pending and (coming or _any_deferred(client))):
                 idle_since = time.monotonic()
-            elif not view.pending or time.monotonic() > idle_since + _STUCK_S:
+            elif not view.pending or time.monotonic() > idle_since + _patience_s(client, view):
                 return True
         except UnreachableError:
             idle_since = time.monotonic()
@@ -46,6 +49,16 @@ def wait_for_queue(client: Client, is_up: Callable[[], bool]) -> bool:
 def failures(client: Client, since: float) -> list[JobView]:
     jobs = client.jobs(ended_too=True, since=since)
     return [job for job in jobs if job.state.final and job.state is not State.COMPLETED]
+
+
+def failed_nodes(view: ClusterView) -> list[NodeView]:
+    """The elastic nodes that are off after a failure, and may be tried again."""
+    return [n for n in view.nodes if n.pool and n.state == "off" and n.reason and not n.drained]
+
+
+def _patience_s(client: Client, view: ClusterView) -> float:
+    retried = failed_nodes(view) and any(OUT_OF_SERVICE in job.reason for job in client.jobs())
+    return _RETRY_S if retried else _STUCK_S
 
 
 def _any_deferred(client: Client) -> bool:

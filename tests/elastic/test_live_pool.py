@@ -7,6 +7,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from cosched.client import Client
+from cosched.core.spec import JobId
+from cosched.personal import batch
 from support.cluster import Personal, eventually, kill, until
 
 PROVIDER = Path(__file__).parents[2] / "examples/elastic/local-node"
@@ -70,6 +73,7 @@ def test_a_deadline_grows_the_pool_which_then_shrinks_to_nothing(cluster):
     ended = cluster.ended(job)
     assert ended["state"] == "completed"
     assert ended["ended_at"] < deadline
+    assert "It met its deadline by 4" in cluster.run("why", job).stdout
     shrinks_to_nothing(cluster)
 
 
@@ -117,6 +121,30 @@ def test_a_silent_node_keeps_its_job_and_down_stops_the_others(cluster):
     assert cluster.ended(job)["state"] == "lost"
     cluster.run("down")
     assert not agents(cluster)
+
+
+def test_down_stops_the_nodes_of_a_daemon_that_has_died(cluster):
+    up(cluster, idle_time="1h")
+    job = cluster.submit("true", "--time", "2h", "--deadline", "1h")
+    assert cluster.ended(job)["warnings"]
+    assert "cannot be met" not in cluster.run("why", job).stdout
+    cluster.kill("daemon")
+    assert agents(cluster)
+    cluster.run("down")
+    assert not agents(cluster)
+
+
+def test_a_job_tells_of_a_failed_start_and_up_waits_for_the_retry(cluster, monkeypatch):
+    once = f"mkdir {cluster.work}/tried && echo no quota && exit 7"
+    start = ["sh", "-c", f'{once}; exec {PROVIDER} start "$1"', "sh"]
+    up(cluster, start=start, max_nodes=1, retry_time="3s")
+    job, client = cluster.submit("true"), Client(cluster.home / "run/daemon.sock")
+    eventually(lambda: batch.failed_nodes(client.status()), "the failure")
+    lines = client.why(JobId.parse(job)).lines
+    assert "Node n1 is off (the start command exited with 7: no quota)." in lines
+    monkeypatch.setattr(batch, "_STUCK_S", 2)
+    assert batch.wait_for_queue(client, lambda: True)
+    assert cluster.job(job)["state"] == "completed"
 
 
 @pytest.mark.parametrize(
