@@ -4,9 +4,10 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from itertools import chain
 
 from cosched.cli.arguments import Parser
-from cosched.cli.listing import Listed, json_pieces
+from cosched.cli.listing import Listed, in_chunks, json_pieces
 from cosched.cli.outcome import EMULATED, detail
 from cosched.cli.output import say
 from cosched.cli.table import (
@@ -28,6 +29,7 @@ from cosched.net.views import JobView
 
 _ASIDE = re.compile(r"filler(, starved)?|(GPU|\d+ GPUs) idle for \w+")
 _CUT = "`cosched why ID` shows in full what ends in ~."
+_BLOCK_ROWS = 50_000
 _COLOURS = {
     State.RUNNING: "green",
     State.FROZEN: "blue",
@@ -60,14 +62,15 @@ def jobs(argv: list[str]) -> int:
     if arguments.tasks:
         views = _with_tasks(client, views)
     if arguments.json:
-        if len(pieces := json_pieces(views)) > 2 or not problems:
-            print(*pieces, sep="")
-    elif found := list[Listed](
-        views if ids or arguments.tasks else client.briefs(ended_too=arguments.all, user=user)
-    ):
-        print("\n".join(job_table(found)))
-    elif not problems:
-        say("no jobs" if arguments.all else "no jobs are queued or running; --all shows past ones")
+        pieces = json_pieces(views)
+        if (first := next(pieces)) != "[]" or not problems:
+            sys.stdout.writelines(chain([first], pieces, ["\n"]))
+    else:
+        whole = ids or arguments.tasks
+        shown = _print_tables(views if whole else client.briefs(ended_too=arguments.all, user=user))
+        if not (shown or problems):
+            past = "no jobs are queued or running; --all shows past ones"
+            say("no jobs" if arguments.all else past)
     for problem in problems:
         say(problem)
     return 1 if problems else 0
@@ -75,6 +78,20 @@ def jobs(argv: list[str]) -> int:
 
 def _with_tasks(client: Client, found: Iterable[JobView]) -> Iterator[JobView]:
     return (row for job in found for row in (client.tasks(job) if job.tasks else [job]))
+
+
+def _print_tables(rows: Iterable[Listed]) -> bool:
+    """Each block is aligned by itself, so that a million rows need not be held. False if none."""
+    notes: dict[str, None] = {}
+    shown = False
+    for block in in_chunks(rows, _BLOCK_ROWS):
+        lines = job_table(block)
+        print("\n".join(lines[shown : len(block) + 1]))
+        notes |= dict.fromkeys(lines[len(block) + 1 :])
+        shown = True
+    for note in notes:
+        print(note)
+    return shown
 
 
 def job_table(found: Sequence[Listed]) -> list[str]:

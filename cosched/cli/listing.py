@@ -20,16 +20,19 @@ _PATHS = ("command", "workdir", "stdout", "stderr")
 _CHUNK_ROWS = 500
 
 
-def in_chunks(rows: Iterable[T]) -> Iterator[list[T]]:
+def in_chunks(rows: Iterable[T], size: int = _CHUNK_ROWS) -> Iterator[list[T]]:
     rest = iter(rows)
-    while chunk := list(islice(rest, _CHUNK_ROWS)):
+    while chunk := list(islice(rest, size)):
         yield chunk
 
 
-def json_pieces(jobs: Iterable[JobView]) -> list[str]:
+def json_pieces(jobs: Iterable[JobView]) -> Iterator[str]:
     """Together, what `json_text` gives for a list of the jobs, which this uses up."""
-    pieces = [piece for chunk in in_chunks(jobs) for piece in (", ", _json_of(chunk)[1:-1])]
-    return ["[", *pieces[1:], "]"]
+    before = "["
+    for chunk in in_chunks(jobs):
+        yield before + _json_of(chunk)[1:-1]
+        before = ", "
+    yield "[]" if before == "[" else "]"
 
 
 def _json_of(jobs: list[JobView]) -> str:

@@ -7,6 +7,7 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+from cosched.cli import jobs as jobs_command
 from cosched.cli import listing
 from cosched.cli.output import json_text
 from cosched.client import Client
@@ -84,3 +85,14 @@ def test_a_list_imports_neither_rich_nor_the_parser(module):
     code = f"import sys, cosched.{module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"rich", "zmq", "cosched.jobscript.options", "cosched.core.cluster"} & set(loaded)
+
+
+def test_a_long_table_is_printed_in_blocks_under_one_heading(sh, mixed, monkeypatch, capsys):
+    def rows():
+        jobs_command.jobs(["--tasks", str(mixed)])
+        return [line.split()[:4] for line in capsys.readouterr().out.splitlines()]
+
+    whole = rows()
+    monkeypatch.setattr(jobs_command, "_BLOCK_ROWS", 2)
+    assert rows() == whole
+    assert len(whole) == 11
