@@ -281,7 +281,7 @@ class Explainer:
         place = (
             f"Ahead of it in its queue: {plural(ahead, 'job')}."
             if ahead
-            else "It is first in its queue."
+            else f"{'Its array' if job.spec.array else 'It'} is first in its queue."
         )
         if plan.at == math.inf:
             return f"{place} No estimated start: a job in its way has no walltime."

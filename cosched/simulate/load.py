@@ -74,7 +74,7 @@ def load_trace(jobs: Source, nodes: Source | None, *, timed: bool = True) -> Tra
     if table := find_table(jobs, native.JOB_COLUMNS):
         intake = native.read_jobs(table)
     elif _lists_nodes(jobs):
-        raise jobs.error(_MISPLACED)
+        raise jobs.error(f"{_MISPLACED}. A table of jobs has {', '.join(native.JOB_COLUMNS)}")
     elif table := find_table(jobs, openb.POD_COLUMNS):
         intake = openb.read_pods(table, timed=timed)
     elif history.is_json(jobs):
