@@ -6,6 +6,7 @@ The unit keeps jobs out of the agent's service, so that restarting the agent lea
 
 import os
 import subprocess
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from cosched_agent.hierarchies import UNIFIED, own_positions
 from cosched_agent.supervisor.partition import Partition, read, write
 from cosched_agent.supervisor.plan import Feature, Limits, Parents
 
+_PROBE, _PROBE_S = "cosched-probe-", 600
 # On v2 a group that has controllers for its children may hold no process itself.
 _LEAF = "cosched-supervisors"
 _CONTROLLERS = ("cpu", "cpuset", "memory")
@@ -109,7 +111,12 @@ def _enable_controllers(folder: Path, *, delegated: bool) -> None:
 
 def _probe(feature: Feature, version: int, folder: Path) -> str | None:
     """None if it works. Entering is tried too, since making a group does not imply that right."""
-    name = f"cosched-probe-{os.getpid()}"
+    name = f"{_PROBE}{os.getpid()}"
+    # Left by an agent that was killed just here. A newer one may be another agent's, in use.
+    for group in folder.glob(f"{_PROBE}*"):
+        with suppress(OSError):
+            if group.stat().st_mtime < time.time() - _PROBE_S:
+                group.rmdir()
     partition = Partition({feature: (version, str(folder))}, name)
     limits = Limits(
         cpus=sorted(os.sched_getaffinity(0)),
