@@ -14,7 +14,8 @@ from schedulers import SLOTS, start_cosched, start_slurm
 
 METHOD = """\
 cosched is installed from its wheel into a fresh virtual environment, with no pip or setuptools to
-slow `python -c pass` down. `qsub`, `sbatch` and `squeue` are its shims. A job holds the whole node,
+slow `python -c pass` down. The cluster runs from there too, since a command uses only its own
+installation's clerk. `qsub`, `sbatch` and `squeue` are its shims. A job holds the whole node,
 so the others wait. Listings go to a pipe, and their lines are counted. The commands take turns.
 Medians of 41 submits and of 11 listings."""
 
@@ -36,7 +37,7 @@ def measure(folder: Path, scale: float = 1) -> list[Row]:
     count = max(3, round(_JOBS * scale))
     programs, shims, script = folder / "venv" / "bin", folder / "shims", folder / "job.sh"
     script.write_text(_SCRIPT)
-    with start_cosched(folder) as ours, start_slurm(folder) as slurm:
+    with start_cosched(folder, programs / "python") as ours, start_slurm(folder) as slurm:
         environment = plain_environment() | {"COSCHED_HOME": str(ours.home.path)}
         _run(([programs / "cosched", "shims", shims], environment))
         for each in (ours, slurm):

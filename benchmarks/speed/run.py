@@ -85,6 +85,7 @@ def as_markdown(results: dict[str, list[Row]], load: float) -> str:
     summary = (
         f"{sum(verdicts)} of {len(verdicts)} targets met, on {len(os.sched_getaffinity(0))} cores "
         f"of {processor()} with a load of {load:.1f} beforehand. Linux {platform.release()}, "
+        f"cgroup v{1 + Path('/sys/fs/cgroup/cgroup.controllers').exists()}, "
         f"Python {platform.python_version()}, Slurm {private_slurm.version()}, "
         f"HyperQueue {importlib.metadata.version('hyperqueue')}. "
     )

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import shlex
 import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
@@ -17,7 +18,6 @@ from sandbox import TrialError, require_inside, wait_until
 import cosched
 from cosched.home import Home
 from cosched.personal import lifecycle
-from cosched.personal.layout import parse_emulation
 
 SLOTS = 32
 _PATIENCE_S = 900
@@ -140,10 +140,12 @@ def start_all(folder: Path) -> Iterator[list[Scheduler]]:
 
 
 @contextmanager
-def start_cosched(folder: Path) -> Iterator[Cosched]:
+def start_cosched(folder: Path, python: Path = Path(sys.executable)) -> Iterator[Cosched]:
+    """The daemon and the agent are those that are installed for `python`."""
     home = Home(folder / "cosched")
+    up = [python, "-Pm", "cosched", "up", "--emulate", f"nodes=1,cores={SLOTS}"]
     try:
-        lifecycle.start(home, parse_emulation(f"nodes=1,cores={SLOTS}"))
+        subprocess.run(up, env=os.environ | {"COSCHED_HOME": str(home.path)}, check=True)
         safeguards.verify(home)
         yield Cosched(home)
     finally:

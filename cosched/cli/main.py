@@ -144,8 +144,20 @@ def load_command(name: str) -> "Run":
 
 
 def function_in(module: str, name: str) -> "Run":
+    if module != "cosched.cli.quick_submit":
+        _import_msgspec_alone()
     run: Run = getattr(__import__(module, fromlist=[name]), name)
     return run
+
+
+def _import_msgspec_alone() -> None:
+    """It takes typing_extensions if that is installed, which would only slow each command."""
+    if (unwanted := "typing_extensions") not in sys.modules:
+        sys.modules[unwanted] = None  # type: ignore[assignment]
+        try:
+            import msgspec  # noqa: F401
+        finally:
+            del sys.modules[unwanted]
 
 
 def _usage() -> str:

@@ -96,3 +96,13 @@ def test_a_long_table_is_printed_in_blocks_under_one_heading(sh, mixed, monkeypa
     monkeypatch.setattr(jobs_command, "_BLOCK_ROWS", 2)
     assert rows() == whole
     assert len(whole) == 11
+
+
+def test_a_command_leaves_typing_extensions_for_those_who_need_it():
+    code = """if True:
+        import sys
+        from cosched.cli.main import load_command
+        load_command("jobs")
+        print("typing_extensions" in sys.modules)
+        import typing_extensions"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
