@@ -149,6 +149,7 @@ class _Pass:
                 if cluster.work >= limit or (entry := turns.first()) is None:
                     return None
                 head = queue.heads[first] = Head(entry.job, entry.shape, self._now)
+                self._plans.pop(first, None)  # Another head's, or that there was none.
             elif head.shape not in queue.awake[first]:
                 return head
             if not self._try(head.job, head.shape, head):

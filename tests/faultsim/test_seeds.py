@@ -45,6 +45,13 @@ def test_the_guarantees_hold_under_every_kind_of_fault():
     assert [what for what in (*ODDS, *BLOWS, *STATES) if not reached[what]] == []
 
 
+@pytest.mark.parametrize("seed", [1035, 4712])
+def test_a_job_that_becomes_head_after_a_fillers_review_is_not_taken_for_hopeless(seed):
+    with simulation() as run:
+        world = run(seed)
+    assert not world.violation, world.report()
+
+
 @pytest.mark.parametrize("fault", [BEFORE_COMMIT, AFTER_COMMIT, WHILE_SENDING])
 def test_the_daemon_is_killed_at_each_commit_of_a_run_in_turn(fault):
     with simulation() as run:
