@@ -52,7 +52,7 @@ class Runner:
         self._answer = answer
         # The daemon's latest ticket for each step that has not ended.
         self._step_tickets: dict[AttemptId, dict[str, str]] = {}
-        self._to_sweep: set[AttemptId] = set()
+        self._to_sweep: dict[AttemptId, None] = {}
         for attempt in spool.attempts():
             self.ledger.adopted(attempt)
             self._residents[attempt] = Resident()
@@ -108,7 +108,7 @@ class Runner:
             except OSError as error:
                 log.error("cannot clean up after job %s: %s", attempt, error)
             else:
-                self._to_sweep.remove(attempt)
+                del self._to_sweep[attempt]
 
     def start_afresh(self) -> None:
         """For another cluster, whose ids may repeat the last one's. Nothing may be running."""
@@ -169,7 +169,7 @@ class Runner:
                     self._supervisors.send(attempt, {"stop": reason, **grace})
                 case Sweep(attempt):
                     log.warning("job %s has lost its supervisor; killing what is left", attempt)
-                    self._to_sweep.add(attempt)
+                    self._to_sweep[attempt] = None
                 case Discard(attempt):
                     self._supervisors.abandon(attempt)
                     self._spool.discard(attempt)

@@ -141,10 +141,10 @@ def test_nothing_of_a_job_carries_over_to_the_next(node, uid):
     )
     second = node.run(script, uid=uid)
     assert second["pid"] == first["pid"]
-    none = "0" * 16
-    assert (
-        second["log"].split() == f"[] 0027 {node.work} 0 1 2 SigBlk: {none} SigIgn: {none}".split()
-    )
+    *words, ignored = second["log"].split()
+    assert words == f"[] 0027 {node.work} 0 1 2 SigBlk: {'0' * 16} SigIgn:".split()
+    # glibc's own two signals are ignored in all that descends from a posix_spawn, as under make.
+    assert not int(ignored, 16) & ~(0b11 << 31)
     assert second["peak_memory_mib"] < 50 < first["peak_memory_mib"]
     assert second["cpu_s"] < first["cpu_s"]
 
