@@ -91,7 +91,12 @@ def _maintain(verb: NodeVerb, argv: list[str]) -> None:
     for node in busy if verb in ("drain", "reboot") else ():
         say(f"{node.name} is draining: {plural(len(node.jobs), 'job')} still running")
     for node in busy if verb == "down" else ():
-        say(f"{node.name} is down: {plural(len(node.jobs), 'job')} requeued or lost")
+        jobs = plural(len(node.jobs), "job")
+        if node in silent:
+            say(f"{node.name} is down: {jobs} requeued or lost")
+        else:
+            say(f"{node.name} is down: stopping {jobs}")
+            say("If it is off, repeat this once `cosched status` shows it as unreachable.")
 
 
 def _disconnect(client: Client, names: list[str], folder: Path) -> None:

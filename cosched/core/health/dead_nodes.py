@@ -2,8 +2,8 @@
 
 Silence alone proves nothing, since the node may only be cut off. An attempt is written off when its
 permit has run out (see `permits`), when the node has been fenced, or when an administrator sets the
-node down. One that will not be rerun is also written off after a long silence. It is billed up to
-the node's last message. All waits count in the daemon's uptime.
+unreachable node down. One that will not be rerun is also written off after a long silence. It is
+billed up to the node's last message. All waits count in the daemon's uptime.
 """
 
 from collections import Counter
@@ -54,8 +54,6 @@ def write_off_in_s(cluster: Cluster, node: Node, alloc: NodeAllocation) -> float
     elif not alloc.share.filling and (run_s := permits.longest_run_s(cluster, alloc.job, task)):
         # An older supervisor's clock may have started at any time before the silence.
         waits.append(run_s + margin_s - silent_s)
-    if node.record.down:
-        waits.append(cluster.grace_s + margin_s - silent_s)
     script_ended = task.shares[0].node not in task.occupied
     if task.verdict not in (None, State.PENDING) and (script_ended or not waits):
         # No other attempt will follow, so none can overlap.
@@ -142,8 +140,7 @@ def _review_attempt(cluster: Cluster, node: Node, alloc: NodeAllocation, now: fl
     task, name = alloc.task, node.record.name
     wait_s = write_off_in_s(cluster, node, alloc)
     if wait_s is not None and wait_s <= 0:
-        why = node.record.drain_reason if node.record.down else None
-        write_off(cluster, node, why or "the node stopped responding", now, [task.attempt])
+        write_off(cluster, node, "the node stopped responding", now, [task.attempt])
     elif (
         task.verdict is None
         and silence_s(cluster, node) >= GIVE_UP_AFTER * cluster.node_timeout_s

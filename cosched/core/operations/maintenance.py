@@ -62,9 +62,13 @@ def maintain(
 
 
 def _set_down(cluster: Cluster, node: Node, by: str, reason: str, now: float) -> None:
-    """Stops a reachable node's jobs. An unreachable node's are written off at once."""
+    """Stops a reachable node's jobs. An unreachable node's are written off at once.
+
+    Only of an unreachable node does the administrator vouch that it is off. One that seems
+    reachable may have just hung or been cut off, so its jobs wait for their usual proof.
+    """
     why = f"{by}: {reason}" if reason else by
-    node.record.drain_reason, node.record.down = why, True
+    node.record.drain_reason, node.record.down = why, not node.connected
     if not node.connected:
         dead_nodes.write_off(cluster, node, why, now)
     for alloc in [alloc for alloc in node.allocs.values() if alloc.task.verdict is None]:

@@ -61,7 +61,7 @@ class NodeRecord(Struct, omit_defaults=True):
     clashes: tuple[Interference, ...] = ()
     lease: Lease | None = None
     start_faults: tuple[StartFault, ...] = ()
-    # An administrator has set it down. It is drained too.
+    # An administrator has set it down while it was unreachable, so it is off. It is drained too.
     down: bool = False
     # While it is silent with jobs on it: when it was last heard from.
     last_word_at: float | None = None

@@ -42,7 +42,7 @@ class Supervisor:
         self._assignment = self._stretch = 0
         self._ran_s, self._since = 0.0, None
         self._permit_until = self._asked_until = math.inf
-        self._plan, self._hung = None, False
+        self._plan, self._hung, self._orphaned = None, False, False
         self._adjustment = {"number": 0, "suspended": False}
 
     def connect(self, agent):
@@ -51,6 +51,8 @@ class Supervisor:
             self._announce()
 
     def hear(self, message):
+        if self._orphaned:
+            return
         if self._instructed:
             self._mail.append(message)
             self._soon(self._read_mail)
@@ -59,11 +61,12 @@ class Supervisor:
             self._soon(*((self._claim, message["plan"]) if "plan" in message else (self._sweep,)))
 
     def agent_died(self):
-        """What it had said may not have left its buffer."""
+        """What it had said may not have left its buffer. With no plan, no later agent is heard."""
         self._agent = None
         if self._mail and self._timeline.rng.random() < 0.5:
             self._mail.pop()
         if not self._instructed:
+            self._orphaned = True
             self._soon(self.vanish)
 
     def hang(self):

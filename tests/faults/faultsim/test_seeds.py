@@ -48,6 +48,14 @@ STATES = (
     "sweep kills remains",
     "thaw",
 )
+ONCE_FAILED = {
+    1035: "a job becomes top job after a filler's review",
+    2194: "a wait for a license, beside an unwilling holder",
+    2730: "an order for a supervisor whose agent died before the plan",
+    3634: "another wait for a license",
+    3642: "a node is set down just after it hangs",
+    4712: "another top job after a filler's review",
+}
 
 
 def test_the_guarantees_hold_under_every_kind_of_fault():
@@ -60,15 +68,8 @@ def test_the_guarantees_hold_under_every_kind_of_fault():
     assert [what for what in (*ODDS, *BLOWS, *STATES) if not reached[what]] == []
 
 
-@pytest.mark.parametrize("seed", [2194, 3634])
-def test_a_wait_for_a_license_preempts_no_unwilling_holder_and_does_not_spin(seed):
-    with simulation() as run:
-        world = run(seed)
-        assert not world.violation, world.report()
-
-
-@pytest.mark.parametrize("seed", [1035, 4712])
-def test_a_job_that_becomes_top_job_after_a_fillers_review_is_not_taken_for_hopeless(seed):
+@pytest.mark.parametrize("seed", ONCE_FAILED, ids=ONCE_FAILED.values())
+def test_a_seed_that_once_failed_passes(seed):
     with simulation() as run:
         world = run(seed)
     assert not world.violation, world.report()

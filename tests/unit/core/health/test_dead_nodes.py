@@ -121,6 +121,17 @@ def test_a_node_that_answers_stops_its_jobs_before_they_run_elsewhere(model):
     assert (model.task(job).attempts, model.task(job).shares[0].node) == (2, "b")
 
 
+def test_a_node_that_is_set_down_before_its_silence_shows_is_not_taken_for_off(model):
+    timed, untimed = (model.submit(ON_A, walltime_s=s, requeue=True) for s in (WALLTIME_S, None))
+    maintain(model.cluster, "down", ["a"], "", ADMIN, model.now)
+    silence(model, "a")
+    settles_after(model, timed, BOUND_S, "pending")
+    pass_time(model, 100_000, 10_000)
+    assert model.state(untimed) == "running"
+    maintain(model.cluster, "down", ["a"], "", ADMIN, model.now)
+    assert model.state(untimed) == "pending"
+
+
 def test_the_surviving_nodes_of_a_job_are_freed_long_before_its_walltime(model):
     job = model.submit(BOTH, walltime_s=5000, requeue=True)
     silence(model, "a")
