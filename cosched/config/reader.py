@@ -7,7 +7,7 @@ import tomllib
 import unicodedata
 from collections.abc import Callable
 from datetime import date, time
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -92,6 +92,9 @@ _PARSERS: dict[type, tuple[Callable[[str], Any], str]] = {
 }
 
 
+_type_info = cache(inspect.type_info)
+
+
 def read_settings(path: Path, kind: type[S]) -> S:
     return parse_settings(read_text(path), path, kind)
 
@@ -113,7 +116,7 @@ def parse_settings(text: str, path: Path, kind: type[S]) -> S:
 def convert_table(
     table: dict[str, Any], kind: type[S], refuse_key: Refusal, refuse_value: Refusal
 ) -> S:
-    info = inspect.type_info(kind)
+    info = _type_info(kind)
     assert isinstance(info, inspect.StructType)
     top_keys = [f.name for f in info.fields if not isinstance(f.type, inspect.VarTupleType)]
     try:

@@ -1,8 +1,14 @@
-"""The real daemon on a real SQLite file, and the real relay that a gateway is."""
+"""The real daemon on a real SQLite database, and the real relay that a gateway is."""
+
+import sqlite3
+from pathlib import Path
+from unittest.mock import patch
 
 from cosched.net.keys import Peer
 from cosched.net.relay import Relay
 from cosched_daemon.server import Server
+from cosched_daemon.store.database import schema
+from cosched_daemon.store.database.sqlite import Sqlite
 from cosched_daemon.store.store import Store, StoreError
 from faults.faultsim.network import Cable, CommandSocket, Router, Uplink
 from faults.faultsim.process import Process
@@ -16,20 +22,44 @@ COMMIT_UNSURE = "commit lands, but is reported failed"
 COMMIT_FAULTS = (BEFORE_COMMIT, AFTER_COMMIT, WHILE_SENDING, COMMIT_FAILS, COMMIT_UNSURE)
 
 
+class Disk(Sqlite):
+    """The state, in memory. It outlives each daemon, and serves one seed after another.
+
+    Opening a file and making its tables would take a tenth of a seed's time.
+    """
+
+    def __init__(self):
+        with patch.object(sqlite3, "connect", lambda *_, **__: None):
+            super().__init__(Path("state.db"))
+        self._connection = sqlite3.connect(":memory:", isolation_level=None)
+        schema.build(self, 0, len(schema.STEPS))
+
+    def wipe(self, cluster_id):
+        for (table,) in self.execute("SELECT name FROM sqlite_schema WHERE type = 'table'"):
+            self.execute(f"DELETE FROM {table}")
+        self.execute("INSERT INTO cluster (id, epoch, next_job) VALUES (?, 0, 1)", cluster_id)
+
+    def close(self):
+        assert not self._connection.in_transaction
+
+    def discard(self):
+        self._connection.close()
+
+
 class Head(Process):
-    def __init__(self, timeline, truth, settings, path):
+    def __init__(self, timeline, truth, settings, disk):
         super().__init__(timeline, "the daemon")
         self.commits = 0
         # Faults by the number of their commit, beside those that come by chance.
         self.planned = {}
         self.store = None
-        self._truth, self._settings, self._path = truth, settings, path
+        self._truth, self._settings, self._disk = truth, settings, disk
         self._sends_left = None
 
     def begin(self):
         self.router = Router(self.timeline, self.wake, self.before_send)
         self.commands = CommandSocket()
-        self.store = Store(self._path)
+        self.store = Store(Path(self._disk.name), self._disk)
         self._really_commit, self.store.commit = self.store.commit, self._commit
         return Server(self._settings, self.store, self.router, self.commands)
 

@@ -1,9 +1,7 @@
 """One run: a small cluster, a storm of work and faults, and then calm until all has drained."""
 
-import os
-import tempfile
 import traceback
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,11 +11,12 @@ from cosched.config.settings import DaemonSettings
 from cosched.model.spec import JobId
 from cosched.protocol import calls
 from cosched_daemon.agents import silence
+from cosched_daemon.heap import gc_paused
 from cosched_daemon.plugins import node_health
 from faults.faultsim.edges import simulated_edges
 from faults.faultsim.faults import DELAYING, Faults
 from faults.faultsim.fencer import Fencer
-from faults.faultsim.head import Gateway, Head
+from faults.faultsim.head import Disk, Gateway, Head
 from faults.faultsim.node import Node
 from faults.faultsim.rules import Rules
 from faults.faultsim.timeline import Timeline, Violation
@@ -40,7 +39,7 @@ _SETTINGS = DaemonSettings(
 
 
 class World:
-    def __init__(self, seed, database):
+    def __init__(self, seed, disk):
         self.seed, self.violation, self.staged = seed, None, None
         timeline = self.timeline = Timeline(seed)
         truth = self._truth = Truth(timeline, int(_SETTINGS.max_frozen), DELAYING)
@@ -51,13 +50,14 @@ class World:
         if seed % 4 == 2:
             truth.rules = Rules(timeline, USERS)
             settings = truth.rules.added_to(settings)
-        self.head = Head(timeline, truth, settings, database)
+        self.head = Head(timeline, truth, settings, disk)
         self._gateway = Gateway(timeline, self.head)
         gpus = timeline.rng.choice(((2, 0), (1, 1), (2, 1), (1, 0), (2, 1, 0)))
         self.nodes = [Node(timeline, truth, self.head, f"n{i}", n) for i, n in enumerate(gpus)]
         truth.nodes = {node.name: node for node in self.nodes}
         self.users = Users(timeline, truth, self.head, self._gateway)
         self._faults = Faults(timeline, self.head, self._gateway, self.nodes, self.users)
+        disk.wipe(timeline.token_hex(8))
 
     def run(self, script):
         try:
@@ -141,20 +141,16 @@ def simulation():
 
     A test may add faults that are `planned` by commit number, or replace the storm by a `script`.
     """
-    in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
-    with (
-        tempfile.TemporaryDirectory(dir=in_memory) as folder,
-        simulated_edges() as follow,
-        patch.object(silence, "_HEARTBEATS_PER_S", 0.01),
-    ):
+    with ExitStack() as stack:
+        follow = stack.enter_context(simulated_edges())
+        stack.enter_context(patch.object(silence, "_HEARTBEATS_PER_S", 0.01))
+        stack.callback((disk := Disk()).discard)
 
         def run(seed, planned=(), script=None):
-            for file in Path(folder).iterdir():
-                file.unlink()
-            world = World(seed, Path(folder, "state.db"))
+            world = World(seed, disk)
             world.head.planned, world.staged = dict(planned), planned or script
             follow(world.timeline)
-            with patch.object(node_health, "Fencer", lambda: Fencer(world)):
+            with patch.object(node_health, "Fencer", lambda: Fencer(world)), gc_paused():
                 world.run(script)
             return world
 
