@@ -19,7 +19,13 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from cosched.base.errors import UnreachableError
-from faults.soak import verdict, workload
+from cosched.client.steps import list_steps
+from cosched.model.spec import JobId
+from cosched.protocol import calls
+from cosched.protocol.accounts import AccountsView
+from cosched.protocol.reservations import ListReservations
+from cosched.protocol.views import ReservationView
+from faults.soak import rules, verdict, workload
 from support.cluster import eventually
 from support.hosts.network import obstacle
 from support.hosts.testbed import NODES, USERS, deployed
@@ -29,6 +35,9 @@ HARDWARE = 'cores = 16\ngpus = 2\nmemory = "32G"'
 # The longest outlasts ZeroMQ's heartbeat, so its connections are made anew.
 _PARTITIONS_S = (2, 8, 30, 1, 6, 12)
 _STALLED_S = 300
+# The share of kills that strike a service as it starts. The others wait this long for it to serve.
+_WHILE_STARTING, _START_S = 0.1, 5
+_SERVES = {"head": b"serving ", **dict.fromkeys(NODES, b"connected to the daemon")}
 
 
 class Faults:
@@ -36,12 +45,21 @@ class Faults:
 
     def __init__(self, site, seed, jobs, kills, partitions, pause_s):
         self.counts = Counter()
+        self.windows = rules.Windows(site)
         self._site = site
         self._rng = random.Random(seed)
         due = [(self._kill, int(0.8 * jobs))] * kills + [(self._cut, int(0.9 * jobs))] * partitions
+        due += [(self._reserve, int(0.9 * jobs))] * partitions
         due += [(lambda: self._pause(pause_s), int(0.8 * jobs))] * bool(pause_s)
         self._due = sorted(((self._rng.randrange(n), act) for act, n in due), key=lambda d: -d[0])
         self._repairs = {}
+        self._victim = None
+        # For each service that is not yet known to serve: when it began, and its log's size then.
+        self._starting = {}
+
+    @property
+    def kills(self):
+        return self.counts["kills of the daemon"] + self.counts["kills of agents"]
 
     def advance(self, started):
         """True while there is more to do."""
@@ -49,28 +67,55 @@ class Faults:
             if time.monotonic() >= at:
                 del self._repairs[repair]
                 repair[0](repair[1])
-        if self._due and started >= self._due[-1][0]:
+        if self._victim:
+            self._kill_once_it_serves()
+        elif self._due and started >= self._due[-1][0]:
             self._due.pop()[1]()
-        return bool(self._due or self._repairs)
+        return bool(self._due or self._repairs or self._victim)
 
     def repair_all(self):
-        self._due, self._repairs = [], dict.fromkeys(self._repairs, 0)
+        self._due, self._victim, self._repairs = [], None, dict.fromkeys(self._repairs, 0)
         self.advance(0)
 
     def _kill(self):
         name = self._rng.choice(["head", "head", *NODES])
-        down_s = self._rng.choice([0, 0, 0.2, 1])
+        down_s, at_once = self._rng.choice([0, 0, 0.2, 1]), self._rng.random() < _WHILE_STARTING
+        self._victim = name, down_s, self._rng.random() if at_once else _START_S
+        self._kill_once_it_serves()
+
+    def _kill_once_it_serves(self):
+        """Or most of a burst of kills would hit processes that have yet to do anything."""
+        name, down_s, patience_s = self._victim
         if name not in self._site.services:
-            self._site.spawn(name)
-            time.sleep(down_s)  # This one dies while it starts.
+            return
+        if name in self._starting:
+            began, offset = self._starting[name]
+            with self._log(name).open("rb") as log:
+                log.seek(offset)
+                serves = _SERVES[name] in log.read()
+            if not serves and time.monotonic() < began + patience_s:
+                return
+            self.counts["of those kills, before the service served"] += not serves
+        self._victim = None
         self._site.kill(name)
         self.counts["kills of the daemon" if name == "head" else "kills of agents"] += 1
-        self._repairs[self._site.spawn, name] = time.monotonic() + down_s
+        self._repairs[self._spawn, name] = time.monotonic() + down_s
+
+    def _spawn(self, name):
+        self._starting[name] = time.monotonic(), self._log(name).stat().st_size
+        self._site.spawn(name)
+
+    def _log(self, name):
+        return self._site.root / name / "log"
+
+    def _reserve(self):
+        self.windows.open(self._rng.choice(NODES))
+        self.counts["maintenance windows"] += 1
 
     def _pause(self, seconds):
         """No kill may cut it short, so the other faults wait."""
         if "head" not in self._site.services:
-            del self._repairs[self._site.spawn, "head"]
+            del self._repairs[self._spawn, "head"]
             self._site.restart("head")
         daemon = self._site.services["head"]
         daemon.send_signal(signal.SIGSTOP)
@@ -99,11 +144,16 @@ def soak(site, seed, jobs, kills, partitions, pause_s, tell=lambda _: None):
     before = _settled(site)
     faults = Faults(site, seed, jobs, kills, partitions, pause_s)
     with ExitStack() as stack:
-        stack.callback(faults.repair_all)
-        submitters = [_submitter(stack, site, user, seed, jobs) for user in USERS]
-        wrongs = _drive(site, faults, submitters, diary, tell)
+        for mark in workload.marks(site.work):
+            stack.callback(mark.unlink, missing_ok=True)
+        stack.enter_context(rules.in_force(site))
+        with ExitStack() as storm:
+            storm.callback(faults.repair_all)
+            submitters = [_submitter(storm, site, user, seed, jobs) for user in USERS]
+            wrongs = _drive(site, faults, submitters, diary, tell)
+        history = site.client.persist(lambda: list(site.client.jobs(ended_too=True)), _STALLED_S)
+        wrongs += _wrongs_in_records(site.client, history, faults.windows.confirmed_at())
     lines = "".join((site.root / f"ids.{user}").read_text() for user in USERS).splitlines()
-    history = site.client.persist(lambda: list(site.client.jobs(ended_too=True)), _STALLED_S)
     wrongs += verdict.wrongs_in_diary(diary.read_text(), owners)
     wrongs += verdict.wrongs_in_history(history, owners, dict(map(str.split, lines)))
     with suppress(AssertionError):
@@ -114,6 +164,15 @@ def soak(site, seed, jobs, kills, partitions, pause_s, tell=lambda _: None):
     counts["jobs that ran as fillers"] = sum(bool(job.filled_s) for job in history)
     counts["fillers requeued"] = sum(job.filler and (job.attempts or 0) > 1 for job in history)
     return counts, wrongs
+
+
+def _wrongs_in_records(client, history, confirmed_at):
+    steps = list_steps(client, [JobId.parse(job.id) for job in history])
+    yield from verdict.wrongs_in_steps(history, steps)
+    [account] = client.call(calls.Accounts((workload.ACCOUNT,)), AccountsView).accounts
+    yield from verdict.wrongs_in_bill(history, account)
+    stored = client.call(ListReservations((0, time.time())), list[ReservationView])
+    yield from verdict.wrongs_in_reservations(history, confirmed_at, stored)
 
 
 def _settled(site):
@@ -149,7 +208,7 @@ def _drive(site, faults, submitters, diary, tell):
         while True:
             if new := notes.read().count("start "):
                 if (started + new) // 1000 > started // 1000:
-                    tell(f"{started + new} starts, {faults.counts.total()} faults")
+                    tell(f"{started + new} starts, {faults.kills} kills")
                 started, progress_at = started + new, time.monotonic()
             statuses = [process.poll() for process in submitters]
             if any(statuses):
@@ -176,6 +235,8 @@ def main():
     arguments = parser.parse_args()
     if arguments.jobs < 10 or min(vars(arguments).values()) < 0:
         parser.error("it takes 10 jobs or more, and no number can be negative")
+    if arguments.partitions > 50:
+        parser.error("it takes 50 partitions at most, since each brings a reservation to list")
     if problem := obstacle():
         sys.exit(f"the soak {problem}")
     os.umask(0o022)

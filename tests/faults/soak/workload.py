@@ -8,6 +8,7 @@ import os
 import random
 import sys
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 from cosched.client.client import OUTAGE_S, Client
@@ -18,6 +19,13 @@ from cosched.protocol import calls
 from cosched.protocol.views import Submitted
 
 DIARY = "diary"
+# Every job writes its name to a file in each of these, which no other job may see.
+PRIVATE_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
+ACCOUNT, RESERVATION, RESERVED_NODE = "lab", "course", "n3"
+# The budget covers one job's walltime at a time.
+BUDGET_H, _BUDGETED_WALLTIME_H = 150, 100
+# The records that a job with steps must have: number, name, state and exit code.
+STEPS = [(0, "good", "completed", 0), (1, "bad", "failed", 3)]
 _MOST_WAITING = 150
 _WEIGHTS = {
     "short": 640,
@@ -28,12 +36,18 @@ _WEIGHTS = {
     "gpu": 60,
     "filler": 60,
     "wide": 20,
+    "stepping": 15,
+    "budgeted": 15,
+    "reserved": 20,
 }
 _SCRIPT = """\
 #!/bin/sh
-note() {{ echo "$1 {name}/$COSCHED_ARRAY_INDEX $COSCHED_ATTEMPT $2" >> {diary}; }}
+me="{name}/$COSCHED_ARRAY_INDEX $COSCHED_ATTEMPT"
+note() {{ echo "$1 $me $2" >> {diary}; }}
 note start "$(id -un)"
+for mark in {marks}; do [ -e $mark ] && note shared $mark; echo "$me" > $mark; done
 {body}
+for mark in {marks}; do read -r found < $mark; [ "$found" = "$me" ] || note changed $mark; done
 note end
 exit {exit_code}
 """
@@ -53,18 +67,28 @@ class Order(NamedTuple):
         return [f"{self.name}/{index}" for index in range(self.array_size) or [""]]
 
     def call(self):
+        budgeted, reserved = self.kind == "budgeted", self.kind == "reserved"
+        # Only walltimes can give a frozen job its return.
+        walltime_s = 600 if self.group.gpus or reserved else None
         spec = JobSpec(
             name=self.name,
             request=Request(groups=(self.group,)),
             array=ArraySpec(((0, self.array_size - 1, 1),)) if self.array_size else None,
             filler=self.kind == "filler",
             freezable=True,
-            # Only walltimes can give a frozen job its return.
-            walltime_s=600 if self.group.gpus else None,
+            walltime_s=3600 * _BUDGETED_WALLTIME_H if budgeted else walltime_s,
+            account=ACCOUNT if budgeted else None,
+            reservation=RESERVATION if reserved else None,
             workdir=os.getcwdb(),
         )
-        script = _SCRIPT.format(diary=DIARY, **self._asdict()).encode()
+        files = " ".join(map(str, marks(Path.cwd())))
+        script = _SCRIPT.format(diary=DIARY, marks=files, **self._asdict()).encode()
         return calls.Submit(self.name, spec, Payload(script=script, environment=dict(os.environb)))
+
+
+def marks(work):
+    """The names are this soak's own, in case a job does reach the machine's folders."""
+    return [Path(folder, f"{work.parent.name}-mark") for folder in PRIVATE_FOLDERS]
 
 
 def orders(seed, jobs):
@@ -102,6 +126,14 @@ def _order(name, kind, rng, most_tasks):
             launch = f'$HYDRA_LAUNCHER_EXEC $host "{remote}" || note broken'
             body = f"for host in $(cut -d: -f1 $HYDRA_HOST_FILE); do {launch}; done"
             return order(body, count=rng.randint(2, 3), own_node=True)
+        case "stepping":
+            note = f'echo "step $me $(hostname)" >> {DIARY}'
+            body = f"export me; cosched run --name good sh -c '{note}' || note broken\n"
+            body += "cosched run --name bad -n 1 sh -c 'exit 3'; [ $? = 3 ] || note broken"
+            return order(body, count=rng.randint(1, 2), own_node=True)
+        case "budgeted":
+            # A second job under the budget would find the lock held.
+            return order("exec 9< .; flock -n 9 || note overspent; sleep 0.1")
     return order()
 
 
