@@ -127,6 +127,8 @@ class Closing(Struct, omit_defaults=True):
     lost_at: float | None = None
     # When it ended on each node that has reported, until all have.
     left_at: dict[str, float] = {}
+    # How many GPUs those nodes held, once they have been counted.
+    gpus_measured: int | None = None
 
 
 class TaskHistory(Struct, omit_defaults=True):

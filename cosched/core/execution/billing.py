@@ -56,7 +56,7 @@ def share_ended(cluster: Cluster, alloc: NodeAllocation, ending: Ending, now: fl
     for each in task.shares:
         billed_to = closing.left_at.get(each.node) if each.node != share.node else None
         _bill(cluster, record, task, each, billed_to or started_at, ended_at, now)
-    closing.left_at = {}
+    closing.left_at, closing.gpus_measured = {}, None
     if task.trail == TaskHistory(closing=Closing()):
         task.trail = None
     return ended_at

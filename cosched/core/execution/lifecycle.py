@@ -147,8 +147,12 @@ def vacate(
 
 def _add_measured(task: Task, share: AllocatedResources, measured: Measured) -> None:
     if task.measured is not None:
-        gpus = sum(len(s.gpu_milli) for s in task.shares if s.node not in task.occupied)
+        closing = task.closing()
+        gpus = closing.gpus_measured
+        if gpus is None:
+            gpus = sum(len(s.gpu_milli) for s in task.shares if s.node not in task.occupied)
         measured = task.measured.beside(measured, gpus, len(share.gpu_milli))
+        closing.gpus_measured = gpus + len(share.gpu_milli)
     task.measured = measured
 
 
