@@ -4,6 +4,8 @@ import copy
 import re
 from collections import Counter
 
+from msgspec.structs import replace
+
 from cosched.core.operations import measurements, reconcile
 from cosched.core.operations.control import control
 from cosched.core.operations.restore import restore
@@ -51,10 +53,10 @@ def after(kind, job, task=None):
 
 
 def cluster_view(cluster, sessions):
-    builder = ClusterViewBuilder(cluster)
-    while not builder.add_nodes(cluster, sessions, {}):
-        pass
-    return builder.view(cluster, None)
+    builder, nodes = ClusterViewBuilder(cluster), []
+    while not builder.done:
+        nodes += builder.next_nodes(cluster, sessions, {})
+    return replace(builder.view(cluster, None), nodes=tuple(nodes))
 
 
 def some_findings(node, rng):

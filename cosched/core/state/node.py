@@ -319,7 +319,8 @@ class Node:
         self.forget_future()
         alloc.count_in(resources, sign)
         if sign > 0:
-            self.free_cores.difference_update(alloc.held_cores)
+            # A new set, since one never gives back the memory of its largest size.
+            self.free_cores = self.free_cores.difference(alloc.held_cores)
         else:
             self.free_cores.update(self.cores.intersection(alloc.held_cores))
         if self.withheld:

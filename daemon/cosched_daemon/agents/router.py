@@ -6,6 +6,7 @@ deleting a peer's file also silences a connection that is already open.
 
 import logging
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ _BATCH = 512
 # A live peer pings every five seconds, and so is never probed.
 _PROBE_AFTER_S, _DEAD_AFTER_S = 8, 15
 _MONITOR = "inproc://closed"
+# pyzmq has no name for this option of a context.
+_ZERO_COPY_RECV = 10
 # As plain numbers, since arithmetic on an enum is slow.
 _NO_WAIT, _MORE_NO_WAIT = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
@@ -55,6 +58,10 @@ class Router:
         self._peers = self._read_peers()
         self._admitted = 0
         self._context = zmq.Context()
+        # Or a connection gets a new read buffer whenever a message still refers to its last. Those
+        # scatter over the heap, and make the unused parts of every connection's queues resident.
+        with suppress(zmq.ZMQError):  # ZeroMQ before 4.3 lacks the option.
+            self._context.set(_ZERO_COPY_RECV, 0)
         # Before the bind: CURVE without a ZAP handler admits anyone who knows the public key.
         self._zap = self._context.socket(zmq.REP)
         self._zap.bind("inproc://zeromq.zap.01")

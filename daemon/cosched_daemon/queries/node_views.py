@@ -1,7 +1,7 @@
 """Builds the `NodeView`s of `status` and `sinfo`: what is allocated, and what is measured."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import repeat
 from typing import NamedTuple
@@ -32,7 +32,6 @@ class ClusterViewBuilder:
         names = cluster.nodes.keys() if only is None else cluster.nodes.keys() & only
         self._ready = cluster.headroom.ready
         self._unseen = deque(sorted(names, key=natural_order))
-        self._nodes: list[NodeView] = []
         self._open = [
             each
             for each in cluster.policy.reservations.values()
@@ -40,20 +39,20 @@ class ClusterViewBuilder:
         ]
         self._open.sort(key=lambda each: not each.maintenance)
 
-    def add_nodes(
-        self, cluster: Cluster, sessions: Mapping[str, Session], refusals: Mapping[str, str]
-    ) -> bool:
-        """Adds nodes for one time slice, and returns whether all are done.
+    @property
+    def done(self) -> bool:
+        return not self._unseen
 
-        `refusals` says why each node's agent was last refused.
-        """
+    def next_nodes(
+        self, cluster: Cluster, sessions: Mapping[str, Session], refusals: Mapping[str, str]
+    ) -> Iterator[NodeView]:
+        """Yields nodes for one time slice. `refusals` says why each one's agent was refused."""
         for _ in time_sliced(range(len(self._unseen))):
             if node := cluster.nodes.get(name := self._unseen.popleft()):
                 view = _node_view(cluster, node, sessions.get(name), self._ready.get(name, 0))
                 if name in refusals and not view.reason:
                     view = replace(view, reason=f"its agent was refused: {refusals[name]}")
-                self._nodes.append(self._with_reservation(view))
-        return not self._unseen
+                yield self._with_reservation(view)
 
     def _with_reservation(self, view: NodeView) -> NodeView:
         for each in self._open:
@@ -62,9 +61,10 @@ class ClusterViewBuilder:
         return view
 
     def view(self, cluster: Cluster, store_fault: str | None) -> ClusterView:
+        """Returns all but the nodes."""
         task_counts = cluster.task_counts
         return ClusterView(
-            nodes=tuple(self._nodes),
+            nodes=(),
             running=task_counts.running - len(cluster.stopped),
             frozen=len(cluster.stopped),
             pending=task_counts.pending,

@@ -1,8 +1,11 @@
 """Answers read-only calls from committed state."""
 
 import time
+from collections.abc import Generator
 
-from msgspec.structs import replace
+from msgspec import Raw
+from msgspec.msgpack import encode
+from msgspec.structs import asdict, replace
 
 from cosched.base import __version__
 from cosched.base.errors import CoschedError, DeniedError
@@ -38,18 +41,7 @@ def answer(host: Host, call: calls.Query, caller: Caller, asker: Asker) -> Work:
                 raise DeniedError("this site shows another user's use only to administrators")
             value = accounts_view(host.cluster, call, host.settings.admins, time.time())
         case calls.Status():
-            builder = ClusterViewBuilder(host.cluster, call.nodes, time.time())
-            while not builder.add_nodes(
-                host.cluster, host.sessions.by_node, host.sessions.refusals
-            ):
-                yield
-            value = replace(
-                builder.view(host.cluster, host.store_fault),
-                licenses=license_views(host.cluster),
-                reservations=reservation_views(host.cluster, time.time()),
-            )
-            if viewer := confined_to(host.settings, caller):
-                value = replace(value, nodes=tuple(node_seen_by(n, viewer) for n in value.nodes))
+            value = yield from _status(host, call, caller)
         case calls.ShowJobs():
             page = Page()
             while not _show_more(host.views(caller, time.time()), call, page):
@@ -65,6 +57,24 @@ def answer(host: Host, call: calls.Query, caller: Caller, asker: Asker) -> Work:
                 views.cached = host.reason_cache.for_page(call.after)
             value = _about_jobs(views, call)
     asker.reply(Reply.of(value))
+
+
+def _status(host: Host, call: calls.Status, caller: Caller) -> Generator[None, None, object]:
+    """Encode each node at once, since all their views would take several times the memory."""
+    builder, nodes = ClusterViewBuilder(host.cluster, call.nodes, time.time()), []
+    viewer = confined_to(host.settings, caller)
+    while True:
+        for node in builder.next_nodes(host.cluster, host.sessions.by_node, host.sessions.refusals):
+            nodes.append(Raw(encode(node_seen_by(node, viewer) if viewer else node)))
+        if builder.done:
+            break
+        yield
+    view = replace(
+        builder.view(host.cluster, host.store_fault),
+        licenses=license_views(host.cluster),
+        reservations=reservation_views(host.cluster, time.time()),
+    )
+    return asdict(view) | {"nodes": nodes}
 
 
 def _show_more(views: JobViews, call: calls.ShowJobs, page: Page) -> bool:

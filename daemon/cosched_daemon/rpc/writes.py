@@ -38,6 +38,7 @@ from cosched_daemon.queries.privacy import confined_to, is_hidden
 from cosched_daemon.rpc.notices import with_valid_mail
 from cosched_daemon.rpc.quota import DiskQuota, Quota
 from cosched_daemon.rpc.reruns import Left, Reruns
+from cosched_daemon.store.sharing import share_job
 from cosched_daemon.store.store import NewJob, Store
 
 _MAX_RANKS_PER_CORE = 1024
@@ -191,6 +192,7 @@ class Writes:
             spec = self._prepared(spec, call.payload, caller)
             job = submit(self._cluster, spec, caller, self._parents(spec.dependencies), now)
             job.record.checksum = zlib.crc32(call.payload.script or b"\0".join(call.payload.argv))
+            share_job(job.record)
             self.new_jobs[key] = new
             self._disk.count(caller.user.uid, new, size)
             self._quota.add(job.record)

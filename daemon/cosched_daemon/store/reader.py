@@ -3,10 +3,9 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
-from msgspec.structs import force_setattr
 
 from cosched.base.errors import BadInputError
 from cosched.core.state.fairshare import Usage
@@ -16,6 +15,7 @@ from cosched.model.job import JobRecord, State, Task
 from cosched.model.spec import JobId
 from cosched.protocol.calls import decode
 from cosched_daemon.store.database.base import Database, Row, StoreError, batches
+from cosched_daemon.store.sharing import share_job, share_node
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -24,8 +24,6 @@ _TASKS = """SELECT job, position, state, CASE WHEN state IN ('pending', 'running
     FROM tasks"""
 
 _TASKS_AT_ONCE = 10_000
-_SHARED = ("name", "request", "walltime_s", "queue", "account", "command", "workdir", "stdout")
-_MOST_SHARED = 20_000
 
 _JOB = msgspec.msgpack.Decoder(JobRecord)
 _TASK = msgspec.msgpack.Decoder(Task)
@@ -46,29 +44,6 @@ class DamagedRecordError(StoreError):
     pass
 
 
-class _Interner:
-    """Saves memory by making freshly decoded records share their equal field values."""
-
-    def __init__(self) -> None:
-        self._first: dict[object, Any] = {}
-
-    def node(self, record: NodeRecord) -> NodeRecord:
-        cores = record.hardware.cores
-        force_setattr(record.hardware, "cores", self._first.setdefault(cores, cores))
-        return record
-
-    def job(self, record: JobRecord) -> JobRecord:
-        if len(self._first) > _MOST_SHARED:
-            self._first.clear()
-        first, spec = self._first.setdefault, record.spec
-        record.owner = first(record.owner, record.owner)
-        record.requested = first(record.requested, record.requested)
-        for field in _SHARED:
-            if (value := getattr(spec, field)) is not None:
-                force_setattr(spec, field, first(value, value))
-        return record
-
-
 class Reader:
     def __init__(self, database: Database) -> None:
         self._db = database
@@ -79,8 +54,7 @@ class Reader:
 
     def nodes(self) -> list[NodeRecord]:
         rows = self._db.execute("SELECT name, record FROM nodes ORDER BY name")
-        shared = _Interner().node
-        return [shared(self._decode(_NODE, record, f"node {name}")) for name, record in rows]
+        return [share_node(self._decode(_NODE, record, f"node {name}")) for name, record in rows]
 
     def usage(self) -> list[Usage]:
         rows = self._db.execute("SELECT name, record FROM usage")
@@ -88,7 +62,7 @@ class Reader:
 
     def jobs(self, numbers: Sequence[int]) -> dict[int, Job]:
         """Load jobs in few queries, as each may be a round trip. Logs and skips damaged ones."""
-        jobs, interner = {}, _Interner()
+        jobs = {}
         for _, some in batches(numbers):
             records = self.records(some)
             small = [n for n, record in records.items() if record and not _is_large(record)]
@@ -102,7 +76,7 @@ class Reader:
                     if _is_large(record):
                         jobs[number] = self._large_job(record)
                     else:
-                        jobs[number] = self._assemble(interner.job(record), tasks.get(number, ()))
+                        jobs[number] = self._assemble(share_job(record), tasks.get(number, ()))
                 except DamagedRecordError as error:
                     log.error("%s; it is set aside", error)
         return jobs
@@ -152,10 +126,12 @@ class Reader:
         """Tasks of the jobs that ended last, the oldest first."""
         query = "SELECT job FROM endings ORDER BY ended_at DESC, job DESC LIMIT ?"
         numbers = [number for (number,) in self._db.execute(query, limit)]
-        records, plain = self.records(numbers), self.plain_tasks(numbers)
         found: list[tuple[JobRecord, Task]] = []
-        for record in filter(None, map(records.get, numbers)):
-            if len(found) < limit:
+        for _, some in batches(numbers):
+            records, plain = self.records(some), self.plain_tasks(some)
+            for record in map(share_job, filter(None, map(records.get, some))):
+                if len(found) >= limit:
+                    return found[:limit][::-1]
                 number, array = record.number, record.spec.array
                 tasks = (
                     self.tasks_of(number, 0, tasks_a_job) if array else [plain.get(JobId(number))]
