@@ -35,13 +35,17 @@ HARDWARE = 'cores = 16\ngpus = 2\nmemory = "32G"'
 # The longest outlasts ZeroMQ's heartbeat, so its connections are made anew.
 _PARTITIONS_S = (2, 8, 30, 1, 6, 12)
 _STALLED_S = 300
+_MOST_LAG_STARTS = 50
 # The share of kills that strike a service as it starts. The others wait this long for it to serve.
 _WHILE_STARTING, _START_S = 0.1, 5
 _SERVES = {"head": b"serving ", **dict.fromkeys(NODES, b"connected to the daemon")}
 
 
 class Faults:
-    """Each is due once so many jobs have started, so all of them come under load."""
+    """Each is due once so many jobs have started, so all of them come under load.
+
+    Submits wait while the faults lag behind, or the last of many would strike an idle cluster.
+    """
 
     def __init__(self, site, seed, jobs, kills, partitions, pause_s):
         self.counts = Counter()
@@ -67,6 +71,10 @@ class Faults:
             if time.monotonic() >= at:
                 del self._repairs[repair]
                 repair[0](repair[1])
+        if self._due and started > self._due[-1][0] + _MOST_LAG_STARTS:
+            (self._site.work / workload.HOLD).touch()
+        else:
+            (self._site.work / workload.HOLD).unlink(missing_ok=True)
         if self._victim:
             self._kill_once_it_serves()
         elif self._due and started >= self._due[-1][0]:
@@ -217,7 +225,7 @@ def _drive(site, faults, submitters, diary, tell):
                 return []
             if time.monotonic() > progress_at + _STALLED_S:
                 return [f"no job has started for {_STALLED_S} s"]
-            time.sleep(0.05)
+            time.sleep(0.02)
 
 
 def _is_idle(site):

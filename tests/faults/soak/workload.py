@@ -19,6 +19,8 @@ from cosched.protocol import calls
 from cosched.protocol.views import Submitted
 
 DIARY = "diary"
+# Nothing is submitted while this file exists.
+HOLD = "hold"
 # Every job writes its name to a file in each of these, which no other job may see.
 PRIVATE_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 ACCOUNT, RESERVATION, RESERVED_NODE = "lab", "course", "n3"
@@ -146,6 +148,8 @@ def main():
             position % 10 == 0 and client.persist(client.status, OUTAGE_S).pending > _MOST_WAITING
         ):
             time.sleep(0.3)
+        while os.path.exists(HOLD):
+            time.sleep(0.05)
         call = order.call()
         submitted = client.persist(lambda call=call: client.call(call, Submitted), OUTAGE_S)
         print(order.name, submitted.id, flush=True)
