@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from cosched_agent.supervisor import kernel
 
-LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
+_LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY | os.O_NONBLOCK
 
 
 class LaunchError(Exception):
@@ -162,7 +162,7 @@ def leave_supervisor(*keep: int) -> None:
 
 def open_log(path: bytes, *, truncate: bool) -> int:
     """Opens a job's log. Call as the owner. A FIFO with no reader is an error, not a wait."""
-    descriptor = os.open(path, LOG_FLAGS | os.O_NONBLOCK | (os.O_TRUNC if truncate else 0), 0o666)
+    descriptor = os.open(path, _LOG_FLAGS | (os.O_TRUNC if truncate else 0), 0o666)
     os.set_blocking(descriptor, True)
     return descriptor
 

@@ -9,7 +9,6 @@ from cosched_agent.supervisor import job_log
 from cosched_agent.supervisor.kernel import fork_into, raw_signal
 from cosched_agent.supervisor.owner import Owner
 from cosched_agent.supervisor.plan import SCRIPT, Plan, as_bytes, as_environment
-from cosched_agent.supervisor.spawn import fast_spawn
 from cosched_agent.supervisor.spawn.child import Child
 from cosched_agent.supervisor.spawn.context import Context
 from cosched_agent.supervisor.spawn.pre_exec import Start, Tmpdir, become
@@ -75,13 +74,11 @@ def prepare_signals() -> None:
 
 def spawn(command: Command, plan: Plan, context: Context) -> Child:
     start, limits = _start_of(command, plan, context), plan["limits"]
-    # Until it is under way it holds the supervisor's descriptors, or its thread. So it must not be
-    # born frozen, as a step might be, nor where it could be starved or killed.
+    # Until it is under way it holds the supervisor's descriptors. So it must not be born frozen,
+    # as a step might be, nor where it could be starved or killed.
     born_inside = (
         command.main and not limits["filling"] and limits["memory_bytes"] >= _START_INSIDE_BYTES
     )
-    if born_inside and fast_spawn.can_start(start) and (pid := fast_spawn.try_start(start)):
-        return Child(pid, None)
     reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     # Until the child has dropped the supervisor's handler, a signal for it must wait.
     raw_signal.pthread_sigmask(raw_signal.SIG_BLOCK, (raw_signal.SIGTERM,))
@@ -100,7 +97,7 @@ def spawn(command: Command, plan: Plan, context: Context) -> Child:
 
 def _fork(v2_group: str | None) -> tuple[int, bool]:
     """Forks, and returns the pid and whether the child started inside `v2_group`."""
-    if v2_group and not fast_spawn.has_thread():
+    if v2_group:
         with suppress(OSError):
             return fork_into(v2_group), True
     return os.fork(), False
