@@ -107,7 +107,7 @@ class Attempt:
             self._run_prolog(messages)
             cpu_s -= reaped_cpu_s()
             if self._outcome is None:
-                self._start()
+                self._start(has_orders=bool(messages))
             if self._outcome is None:
                 self._watch(messages)
             assert self._outcome is not None
@@ -143,7 +143,7 @@ class Attempt:
         elif self._control.terminated:
             self._end("node_fault", "the node was shut down", 0)
 
-    def _start(self) -> None:
+    def _start(self, *, has_orders: bool) -> None:
         plan, owner = self._plan, self._contexts.owner
         try:
             kernel.set_subreaper(True)
@@ -156,9 +156,11 @@ class Attempt:
                 logins.allow(self._folder, namespaces.get("mnt"), folders)
             if plan["head"]:
                 command = main_command(plan, owner, self._folder)
-                self._main = spawn(command, plan, self._contexts.for_script())
                 self._launch_by = time.monotonic() + self._launch_timeout_s
                 self._check_at = time.monotonic() + _FIRST_CHECK_S
+                rest_s = 0 if has_orders else min(_FIRST_CHECK_S, self._permit.left_s)
+                rest = self._control.resting(rest_s)
+                self._main = spawn(command, plan, self._contexts.for_script(), rest)
         except OSError as error:
             self._end("node_fault", f"cannot prepare the job: {error}", 0)
         else:

@@ -5,9 +5,11 @@ import select
 import signal
 import socket
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from cosched_agent.supervisor.channel import Channel
+from cosched_agent.supervisor.kernel import Call
 
 
 class Control:
@@ -50,14 +52,9 @@ class Control:
     ) -> list[dict[str, Any]]:
         """Waits for the agent's messages. Returns early for a signal, or `events` on `pipe`."""
         channel = self._channel
-        # Not select(): a job with many steps takes descriptors past what that can name.
-        poller = select.poll()
-        poller.register(self._listener, select.POLLIN)
-        poller.register(self._wakeup, select.POLLIN)
+        poller = self._poller()
         if pipe is not None:
             poller.register(pipe, events)
-        if not channel.ended:
-            poller.register(channel.stream, select.POLLIN | select.POLLOUT * bool(channel.unsent))
         ready = {fd for fd, found in poller.poll(timeout_s * 1000) if found != select.POLLOUT}
         if self._wakeup in ready:
             os.read(self._wakeup, 4096)
@@ -69,6 +66,10 @@ class Control:
             self._channel.send(self._state)
         return messages
 
+    def resting(self, timeout_s: float) -> Call:
+        """Returns a call that sleeps until `wait` has something to do, and reads nothing."""
+        return partial(self._poller().poll, max(0, timeout_s) * 1000)
+
     def remember(self, **state: object) -> None:
         """Updates the state, to be sent with the next announcement."""
         self._state |= state
@@ -79,6 +80,15 @@ class Control:
 
     def send(self, message: Mapping[str, object]) -> None:
         self._channel.send(message)
+
+    def _poller(self) -> "select.poll":
+        # Not select(): a job with many steps takes descriptors past what that can name.
+        poller, channel = select.poll(), self._channel
+        poller.register(self._listener, select.POLLIN)
+        poller.register(self._wakeup, select.POLLIN)
+        if not channel.ended:
+            poller.register(channel.stream, select.POLLIN | select.POLLOUT * bool(channel.unsent))
+        return poller
 
     def _terminate(self, *_: object) -> None:
         self.terminated = True

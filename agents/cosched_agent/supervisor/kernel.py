@@ -4,6 +4,10 @@ import _signal  # type: ignore[import-not-found]
 import ctypes
 import errno
 import os
+from collections.abc import Callable
+
+# A call with its arguments, for a child to make. See `spawn.pre_exec`.
+Call = Callable[[], object]
 
 # `signal` turns each result into an enum, at ten times the cost of the call.
 raw_signal = _signal
@@ -23,7 +27,7 @@ _USUAL_GROUPS = 256
 CLONE_NEWNS, CLONE_NEWIPC = 0x20000, 0x8000000
 MS_NOSUID, MS_NODEV, MS_BIND, MS_REC, MS_SLAVE, MS_SHARED = 2, 4, 1 << 12, 1 << 14, 1 << 19, 1 << 20
 
-# PyDLL keeps the GIL, so a child of `fork_into` is born with it.
+# PyDLL keeps the GIL, so a child of `fork` is born with it.
 _libc = ctypes.PyDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
 _CloneArguments = ctypes.c_uint64 * 11
@@ -72,8 +76,13 @@ def group_list(user: str, gid: int) -> list[int]:
             raise OSError(errno.EIO, f"cannot list the groups of {user}")
 
 
-def fork_into(cgroup: str) -> int:
-    """Forks into a v2 cgroup (Linux 5.7 and later). The process must have one thread."""
+def fork(cgroup: str | None = None) -> int:
+    """Forks, perhaps into a v2 cgroup (Linux 5.7 and later). The process must have one thread.
+
+    Unlike `os.fork`, it leaves the child's interpreter as it is, which spares 30 page faults.
+    """
+    if cgroup is None:
+        return _checked(_libc.fork())
     group = os.open(cgroup, os.O_PATH)
     try:
         arguments = _CloneArguments(_CLONE_INTO_CGROUP, 0, 0, 0, _signal.SIGCHLD, *[0] * 5, group)

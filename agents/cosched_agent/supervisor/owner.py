@@ -7,11 +7,13 @@ import pwd
 import signal
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from cosched_agent.supervisor import kernel
+from cosched_agent.supervisor.cgroups.job_cgroups import write
 
 _LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY | os.O_NONBLOCK
 
@@ -57,14 +59,14 @@ class Owner(NamedTuple):
         """Whether it has the agent's own user and primary group."""
         return self.uid == os.geteuid() and self.gid == os.getegid()
 
-    def become(self, *, for_now: bool = False) -> None:
-        """Takes the owner's identity. After `for_now`, `os.seteuid(0)` returns to root's."""
+    def becoming(self, *, for_now: bool = False) -> Iterator[kernel.Call]:
+        """Yields the calls that take the owner's identity. `for_now` keeps root as saved uid."""
         if self.is_agent:
             return
         if os.geteuid() != self.uid:
-            os.setgroups(self.groups)
-        os.setresgid(self.gid, self.gid, self.gid)
-        os.setresuid(self.uid, self.uid, 0 if for_now else self.uid)
+            yield partial(os.setgroups, self.groups)
+        yield partial(os.setresgid, self.gid, self.gid, self.gid)
+        yield partial(os.setresuid, self.uid, self.uid, 0 if for_now else self.uid)
 
     def give(self, path: str) -> None:
         if not self.is_agent:
@@ -78,9 +80,8 @@ class Owner(NamedTuple):
             return
         if not child:
             try:
-                leave_supervisor()
-                self.become()
-                action()
+                for call in (*leaving_supervisor(), *self.becoming(), action):
+                    call()
             finally:
                 os._exit(0)
         deadline, pause_s = time.monotonic() + timeout_s, 0.0005
@@ -139,25 +140,26 @@ def lock_folder(path: str) -> int | None:
     return folder
 
 
-def leave_supervisor(*keep: int) -> None:
-    """Drops OOM protection and all descriptors but `keep`. Call in a child, for a user."""
-    signal.set_wakeup_fd(-1)
+def leaving_supervisor(*keep: int) -> Iterator[kernel.Call]:
+    """Yields the calls by which a child drops OOM protection and all descriptors but `keep`."""
+    yield partial(signal.set_wakeup_fd, -1)
+    # A user's path could otherwise reach the agent's log, through /dev/stdout. A supervisor's
+    # input is /dev/null, open for writing too.
+    yield partial(os.dup2, 0, 1)
+    yield partial(os.dup2, 0, 2)
     first = 3
     for kept in (*sorted(keep), os.sysconf("SC_OPEN_MAX")):
-        os.closerange(first, kept)
+        yield partial(os.closerange, first, kept)
         first = kept + 1
-    # A user's path could otherwise reach the agent's log, through /dev/stdout.
-    null = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(null, 1)
-    os.dup2(null, 2)
-    if null > 2:
-        os.close(null)
-    # The agent's unit shields it from the OOM killer. A user's process must not inherit that.
+    yield _drop_oom_protection
+
+
+def _drop_oom_protection() -> None:
+    """The agent's unit shields it from the OOM killer. A user's process must not inherit that."""
     try:
-        os.write(shield := os.open("/proc/self/oom_score_adj", os.O_WRONLY), b"0")
+        write("/proc/self/oom_score_adj", 0)
     except OSError:
         return
-    os.close(shield)
 
 
 def open_log(path: bytes, *, truncate: bool) -> int:

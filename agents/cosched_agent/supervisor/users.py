@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from cosched_agent.supervisor.owner import LaunchError, Owner, leave_supervisor
+from cosched_agent.supervisor.owner import LaunchError, Owner, leaving_supervisor
 from cosched_agent.supervisor.plan import Plan, write_file
 
 # Waits for up to these seconds, or until this descriptor has something to read.
@@ -52,7 +52,8 @@ def look_up(uid: int, wait: Wait, timeout_s: float) -> Owner:
         try:
             if not (child := os.fork()):
                 try:
-                    leave_supervisor(writer)
+                    for call in leaving_supervisor(writer):
+                        call()
                     write_file(writer, json.dumps(Owner.of(uid)).encode())
                 finally:
                     os._exit(0)

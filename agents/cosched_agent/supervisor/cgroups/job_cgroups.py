@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from os.path import dirname
 from typing import Literal
 
@@ -65,7 +65,6 @@ class JobCgroups:
         }
         versions = {folder: version for version, folder in self._groups.values()}
         self._folders = list(versions)
-        self.v1_groups = [folder for folder, version in versions.items() if version == 1]
         self.v2_group = next((folder for folder, version in versions.items() if version == 2), None)
         # Empty groups under an earlier job's name, by their parent.
         self._kept: dict[str, str] = earlier._kept if earlier else {}
@@ -97,16 +96,16 @@ class JobCgroups:
         self.set_priority(len(limits["cpus"]), "idle" if limits["filling"] else "normal")
         self._fit_for_reuse = True
 
-    def enter(self, *, in_v2_group: bool = False) -> None:
-        """Moves the calling process into the cgroups. It must have one thread.
+    def entering(self, *, in_v2_group: bool) -> list[kernel.Call]:
+        """Returns the calls that move a process with one thread into the cgroups.
 
         Moving a whole process waits some 10 ms for an RCU grace period. On v1 a thread that moves
         itself does not, and on v2 a process can be born inside.
         """
-        for folder in self.v1_groups:
-            write(f"{folder}/tasks", 0)
+        files = [f"{folder}/tasks" for folder in self._folders if folder != self.v2_group]
         if self.v2_group and not in_v2_group:
-            write(f"{self.v2_group}/cgroup.procs", 0)
+            files.append(f"{self.v2_group}/cgroup.procs")
+        return [partial(write, file, 0) for file in files]
 
     def adopt(self, pid: int) -> None:
         for folder in self._folders:

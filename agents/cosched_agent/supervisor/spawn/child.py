@@ -1,6 +1,6 @@
 """Follows the launch of a process that the supervisor has started.
 
-Before each stage that depends on the job's own paths, a forked child writes to a pipe: a NUL, the
+Before each stage that depends on the job's own paths, the child writes to a pipe: a NUL, the
 stage's name, a space and the path. After a failure it adds two NULs and the reason. Its exec closes
 the pipe.
 """
@@ -8,7 +8,9 @@ the pipe.
 import os
 import select
 import signal
+from functools import partial
 
+from cosched_agent.supervisor.kernel import Call
 from cosched_agent.supervisor.owner import LaunchError
 
 _MOST_BYTES = 900
@@ -22,8 +24,10 @@ _STAGES = {
 }
 
 
-def report_stage(report: int, stage: bytes, path: bytes) -> None:
-    os.write(report, b"\0%s %s" % (stage, path.replace(b"\0", b"\\0")[:_MOST_BYTES]))
+def reporting_stage(report: int, stage: bytes, path: bytes) -> Call:
+    return partial(
+        os.write, report, b"\0%s %s" % (stage, path.replace(b"\0", b"\\0")[:_MOST_BYTES])
+    )
 
 
 def report_replaced_tmpdir(report: int) -> None:
@@ -35,10 +39,10 @@ def report_failure(report: int, reason: str) -> None:
 
 
 class Child:
-    def __init__(self, pid: int, report: int | None) -> None:
-        """`report` is the pipe, or None if the child is past its exec."""
+    def __init__(self, pid: int, report: int) -> None:
         self.pid = pid
-        self.report = report
+        # The pipe, until it has been read.
+        self.report: int | None = report
         # Known once `failure` has been called.
         self.tmpdir_replaced = False
         self._failure: LaunchError | None = None

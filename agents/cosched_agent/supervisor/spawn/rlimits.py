@@ -45,8 +45,3 @@ def raise_file_limit(limits: Rlimits) -> Rlimits:
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _FILES_FOR_STEPS)), hard))
     return {resource.RLIMIT_NOFILE: usual} | limits
-
-
-def apply(limits: Rlimits) -> None:
-    for kind, pair in limits.items():
-        resource.setrlimit(kind, pair)

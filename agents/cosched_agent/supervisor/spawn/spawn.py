@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from cosched_agent.supervisor import job_log
-from cosched_agent.supervisor.kernel import fork_into, raw_signal
+from cosched_agent.supervisor.kernel import Call, fork, raw_signal
 from cosched_agent.supervisor.owner import Owner
 from cosched_agent.supervisor.plan import SCRIPT, Plan, as_bytes, as_environment
 from cosched_agent.supervisor.spawn.child import Child
 from cosched_agent.supervisor.spawn.context import Context
-from cosched_agent.supervisor.spawn.pre_exec import Start, Tmpdir, become
+from cosched_agent.supervisor.spawn.pre_exec import Start, Tmpdir, become, calls_for
 
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
 _BOURNE_SHELLS = (b"sh", b"bash", b"dash", b"ksh", b"zsh")
@@ -72,7 +72,12 @@ def prepare_signals() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
-def spawn(command: Command, plan: Plan, context: Context) -> Child:
+def spawn(command: Command, plan: Plan, context: Context, rest: Call | None = None) -> Child:
+    """Starts the command, and calls `rest` as soon as it has forked.
+
+    Until the child's exec, each page that the supervisor writes is copied. So the less it does
+    meanwhile, the less a start costs.
+    """
     start, limits = _start_of(command, plan, context), plan["limits"]
     # Until it is under way it holds the supervisor's descriptors. So it must not be born frozen,
     # as a step might be, nor where it could be starved or killed.
@@ -80,27 +85,34 @@ def spawn(command: Command, plan: Plan, context: Context) -> Child:
         command.main and not limits["filling"] and limits["memory_bytes"] >= _START_INSIDE_BYTES
     )
     reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    # Until the child has dropped the supervisor's handler, a signal for it must wait.
-    raw_signal.pthread_sigmask(raw_signal.SIG_BLOCK, (raw_signal.SIGTERM,))
     try:
-        pid, inside = _fork(start.cgroups.v2_group if born_inside else None)
-        if not pid:
-            become(start, writer, in_v2_group=inside)
+        pid = None
+        if born_inside and (group := start.cgroups.v2_group):
+            with suppress(OSError):
+                pid = _fork(
+                    calls := list(calls_for(start, writer, in_v2_group=True)), writer, group
+                )
+        if pid is None:
+            pid = _fork(calls := list(calls_for(start, writer, in_v2_group=False)), writer, None)
     except OSError:
         os.close(reader)
         raise
     finally:
-        raw_signal.pthread_sigmask(raw_signal.SIG_SETMASK, ())
         os.close(writer)
+    if rest:
+        rest()
+    # Not sooner, since freeing them writes to many pages.
+    del calls
     return Child(pid, reader)
 
 
-def _fork(v2_group: str | None) -> tuple[int, bool]:
-    """Forks, and returns the pid and whether the child started inside `v2_group`."""
-    if v2_group:
-        with suppress(OSError):
-            return fork_into(v2_group), True
-    return os.fork(), False
+def _fork(calls: list[Call], report: int, v2_group: str | None) -> int:
+    # Until the child has dropped the supervisor's handler, a signal for it must wait.
+    raw_signal.pthread_sigmask(raw_signal.SIG_BLOCK, (raw_signal.SIGTERM,))
+    try:
+        return fork(v2_group) or become(calls, report)
+    finally:
+        raw_signal.pthread_sigmask(raw_signal.SIG_SETMASK, ())
 
 
 def _start_of(command: Command, plan: Plan, context: Context) -> Start:
