@@ -37,7 +37,7 @@ class Owner(NamedTuple):
 
     @classmethod
     def of(cls, uid: int) -> "Owner":
-        """Looks the user up, blocking as long as the name service does. See `users.look_up`."""
+        """Looks the user up, blocking as long as the name service does."""
         try:
             entry = pwd.getpwuid(uid)
         except KeyError:
@@ -174,35 +174,42 @@ def empty_tree(top: str) -> None:
 
     It has one folder open at a time, so depth costs no stack, descriptors or path.
     """
-    here = _open_folder(top, None)
-    stack = [(top, os.fstat(here), _remove_files(here))]
-    while len(stack) > 1 or stack[0][2]:
-        name, _, folders = stack[-1]
-        if folders:
-            try:
-                there = _open_folder(inner := folders.pop(), here)
-            except OSError:
-                continue
-            stack.append((inner, os.fstat(there), _remove_files(there)))
-        else:
-            stack.pop()
-            there = os.open("..", os.O_RDONLY, dir_fd=here)
-            # If the folder was moved meanwhile, its parent is no longer part of the tree.
-            if not os.path.samestat(os.fstat(there), stack[-1][1]):
-                return
-            with suppress(OSError):
-                os.rmdir(name, dir_fd=there)
+    here, status = _open_folder(top, None)
+    try:
+        stack = [(top, status, _remove_files(here))]
+        while len(stack) > 1 or stack[0][2]:
+            name, _, folders = stack[-1]
+            if folders:
+                try:
+                    there, status = _open_folder(inner := folders.pop(), here)
+                except OSError:
+                    continue
+                os.close(here)
+                here = there
+                stack.append((inner, status, _remove_files(here)))
+            else:
+                stack.pop()
+                there = os.open("..", os.O_RDONLY, dir_fd=here)
+                os.close(here)
+                here = there
+                # If the folder was moved meanwhile, its parent is no longer part of the tree.
+                if not os.path.samestat(os.fstat(here), stack[-1][1]):
+                    return
+                with suppress(OSError):
+                    os.rmdir(name, dir_fd=here)
+    finally:
         os.close(here)
-        here = there
 
 
-def _open_folder(name: str, parent: int | None) -> int:
+def _open_folder(name: str, parent: int | None) -> tuple[int, os.stat_result]:
     """Opens a folder and makes it writable: jobs leave read-only ones, such as Go's cache."""
     pinned = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
     try:
-        with suppress(OSError):
-            os.chmod(f"/proc/self/fd/{pinned}", stat.S_IRWXU)
-        return os.open(".", os.O_RDONLY, dir_fd=pinned)
+        status = os.fstat(pinned)
+        if ~status.st_mode & stat.S_IRWXU:
+            with suppress(OSError):
+                os.chmod(f"/proc/self/fd/{pinned}", stat.S_IRWXU)
+        return os.open(".", os.O_RDONLY, dir_fd=pinned), status
     finally:
         os.close(pinned)
 

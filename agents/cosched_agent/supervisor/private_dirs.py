@@ -94,14 +94,7 @@ def remove(root: str) -> None:
         return
     # Once a reboot has emptied /tmp, anyone may have put something else at this name.
     if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():
-        try:
-            # Most jobs leave only empty folders, and this is far quicker than a walk.
-            for store in (f"{root}/{name}" for name in os.listdir(root)):
-                for name in os.listdir(store):
-                    os.rmdir(f"{store}/{name}")
-                os.rmdir(store)
-        except OSError:
-            empty_tree(root)
+        empty_tree(root)
         os.rmdir(root)
 
 
