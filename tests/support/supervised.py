@@ -32,7 +32,13 @@ class Node:
         self._numbers = count(1)
         self._said, self._steps = {}, {}
 
-    def start(self, script, uid=ME, limits=None, claimed=None, **changes):
+    def start(self, *arguments, **more):
+        """Returns once the plan has gone to the supervisor."""
+        attempt = self.order(*arguments, **more)
+        eventually(lambda: self._listen() or attempt not in self.supervisors._held, "the lookup")
+        return attempt
+
+    def order(self, script, uid=ME, limits=None, claimed=None, **changes):
         attempt = AttemptId.parse(f"{next(self._numbers)}.1")
         log = str(self.work / f"{attempt}.log")
         claim = {"partition": f"{self.prefix}{attempt}", "parents": self.parents, "uid": uid}

@@ -1,47 +1,53 @@
-"""Looks jobs' owners up in threads, which spares each supervisor a fork for that.
+"""Looks jobs' owners up in threads, since the name service may be a server that never answers."""
 
-The agent waits only a moment for the name service. Without an answer, the supervisor asks itself.
-"""
-
+import socket
 import threading
 import time
+from concurrent.futures import Future
 from contextlib import suppress
 
 from cosched_agent.supervisor.owner import Owner
+from cosched_agent.supervisor.plan import LAUNCH_TIMEOUT_S
 
 # A stream of short jobs asks the name service once a second.
 _REMEMBERED_S = 1
-_WAIT_S = 0.005
-# A name service that hangs keeps no more threads than this.
-_MOST_AT_ONCE = 8
 
 
 class Owners:
     def __init__(self) -> None:
-        # By uid, each with the time at which it was asked for.
-        self._known: dict[int, tuple[float, Owner]] = {}
-        self._asked: set[int] = set()
+        # Each uid's latest lookup, and when it began.
+        self._lookups: dict[int, tuple[Future[Owner], float]] = {}
+        self._answered, self._wake = socket.socketpair(type=socket.SOCK_DGRAM)
+        self._wake.setblocking(False)
 
-    def find(self, uid: int) -> Owner | None:
-        """Returns what the name service has said within the last second, or says at once."""
-        if not self._recent(uid) and uid not in self._asked and len(self._asked) < _MOST_AT_ONCE:
-            self._asked.add(uid)
-            lookup = threading.Thread(target=self._ask, args=(uid,), name="owner", daemon=True)
-            try:
-                lookup.start()
-            except RuntimeError:
-                self._asked.remove(uid)
-            else:
-                lookup.join(_WAIT_S)
-        return self._recent(uid)
+    def fileno(self) -> int:
+        """Becomes readable when a lookup has ended. Then call `acknowledge`."""
+        return self._answered.fileno()
 
-    def _recent(self, uid: int) -> Owner | None:
-        asked_at, owner = self._known.get(uid, (0, None))
-        return owner if time.monotonic() < asked_at + _REMEMBERED_S else None
+    def acknowledge(self) -> None:
+        self._answered.recv(1)
 
-    def _ask(self, uid: int) -> None:
+    def ask(self, uid: int) -> Future[Owner]:
+        """Starts a lookup, unless there is a recent answer or one that is still worth awaiting."""
+        if uid in self._lookups:
+            lookup, began = self._lookups[uid]
+            if time.monotonic() - began < (_REMEMBERED_S if lookup.done() else LAUNCH_TIMEOUT_S):
+                return lookup
+        self._lookups[uid] = (lookup := Future()), time.monotonic()
         try:
-            with suppress(OSError):
-                self._known[uid] = time.monotonic(), Owner.of(uid)
-        finally:
-            self._asked.remove(uid)
+            threading.Thread(target=self._look_up, args=(uid, lookup), daemon=True).start()
+        except RuntimeError as error:
+            lookup.set_exception(error)
+        return lookup
+
+    def close(self) -> None:
+        self._answered.close()
+        self._wake.close()
+
+    def _look_up(self, uid: int, lookup: Future[Owner]) -> None:
+        try:
+            lookup.set_result(Owner.of(uid))
+        except OSError as error:
+            lookup.set_exception(error)
+        with suppress(OSError):
+            self._wake.send(b"!")

@@ -14,9 +14,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -28,7 +29,8 @@ from cosched_agent.launch.owners import Owners
 from cosched_agent.launch.spares import Spares
 from cosched_agent.launch.warm_up import warm_up_plan
 from cosched_agent.supervisor.channel import Channel
-from cosched_agent.supervisor.plan import CONTROL
+from cosched_agent.supervisor.owner import Owner
+from cosched_agent.supervisor.plan import CONTROL, LAUNCH_TIMEOUT_S, Plan
 
 _FORKER_TIMEOUT_S = 10
 # No job has this id.
@@ -47,6 +49,16 @@ def encode_json(value: object) -> bytes:
         return json.dumps(value).encode()
 
 
+class _Held(NamedTuple):
+    """What waits for the lookup of an attempt's owner."""
+
+    lookup: Future[Owner]
+    since: float
+    plan: Plan
+    # The first has the plan.
+    messages: list[Mapping[str, object]]
+
+
 class Supervisors:
     def __init__(
         self, move_to_jobs_unit: Callable[[int], None], scratch: Path | None = None
@@ -61,6 +73,8 @@ class Supervisors:
         self._selector = selectors.EpollSelector()
         self._spares = Spares(scratch)
         self._owners = Owners()
+        self._selector.register(self._owners, selectors.EVENT_READ)
+        self._held: dict[AttemptId, _Held] = {}
         self._warm_up_folder = scratch and scratch / secrets.token_hex(8)
         self._warm_up_at = 0.0
         self._start_forker()
@@ -80,9 +94,12 @@ class Supervisors:
                 self._spares.register(
                     attempt, plan["claim"]["uid"], control, self._channels[attempt]
                 )
-        if plan and (owner := self._owners.find(plan["claim"]["uid"])):
-            first_message = {**first_message, "plan": {**plan, "owner": owner}}
-        self.send(attempt, first_message)
+        if plan:
+            lookup = self._owners.ask(plan["claim"]["uid"])
+            self._held[attempt] = _Held(lookup, time.monotonic(), plan, [first_message])
+            self._release(attempt)
+        else:
+            self.send(attempt, first_message)
 
     def warm_up(self, private_dirs: Iterable[str]) -> None:
         """Readies a supervisor for anyone's next job, unless there is one. Call now and then."""
@@ -91,9 +108,6 @@ class Supervisors:
         if ready or not folder or now < self._warm_up_at:
             return
         self._warm_up_at = now + _WARM_UP_AGAIN_S
-        plan = warm_up_plan(folder, private_dirs)
-        if owner := self._owners.find(plan["claim"]["uid"]):
-            plan["owner"] = list(owner)
         try:
             folder.mkdir()
             self._fork(_WARM_UP, folder)
@@ -101,7 +115,7 @@ class Supervisors:
             self._end_warm_up()
         else:
             self._spares.register(_WARM_UP, None, f"{folder}/{CONTROL}", self._channels[_WARM_UP])
-            self.send(_WARM_UP, {"plan": plan})
+            self.send(_WARM_UP, {"plan": warm_up_plan(folder, private_dirs)})
 
     def adopt(self, attempt: AttemptId, folder: Path) -> bool:
         """Connects to an attempt's supervisor. Returns False if it has none."""
@@ -118,7 +132,9 @@ class Supervisors:
 
     def send(self, attempt: AttemptId, message: Mapping[str, object]) -> bool:
         channel = self._channels.get(attempt)
-        if channel:
+        if held := self._held.get(attempt):
+            held.messages.append(message)
+        elif channel:
             channel.send_encoded(encode_json(message))
             self._watch(attempt, channel)
         return channel is not None
@@ -127,7 +143,9 @@ class Supervisors:
         """Returns the supervisors' messages. None means that a supervisor has ended."""
         events: list[tuple[AttemptId, dict[str, Any] | None]] = []
         for key, _ in self._selector.select(0):
-            attempt = key.data
+            if (attempt := key.data) is None:
+                self._owners.acknowledge()
+                continue
             channel = self._channels[attempt]
             channel.flush()
             messages = channel.receive()
@@ -139,12 +157,18 @@ class Supervisors:
                 self._selector.unregister(self._channels.pop(attempt).stream)
             else:
                 self._watch(attempt, channel)
+        for attempt in list(self._held):
+            self._release(attempt)
         self._spares.expire()
-        if any(attempt == _WARM_UP and (not said or "exit" in said) for attempt, said in events):
-            self._end_warm_up()
+        for said in [said for attempt, said in events if attempt == _WARM_UP]:
+            if said and "exit" not in said:
+                self.send(_WARM_UP, {"stop": "it is warm"})
+            else:
+                self._end_warm_up()
         return [event for event in events if event[0] != _WARM_UP]
 
     def abandon(self, attempt: AttemptId) -> None:
+        self._held.pop(attempt, None)
         if channel := self._channels.pop(attempt, None):
             self._selector.unregister(channel.stream)
             channel.stream.close()
@@ -156,9 +180,27 @@ class Supervisors:
             self.abandon(attempt)
         self._end_warm_up()
         self._spares.close()
+        self._owners.close()
         self._requests.close()
         with suppress(subprocess.TimeoutExpired):
             self._forker.wait(_FORKER_TIMEOUT_S)
+
+    def _release(self, attempt: AttemptId) -> None:
+        """Sends the plan and what followed it, once the owner's lookup has ended or timed out."""
+        lookup, since, plan, messages = self._held[attempt]
+        if not lookup.done():
+            limit_s = plan.get("launch_timeout_s", LAUNCH_TIMEOUT_S)
+            if time.monotonic() - since < limit_s:
+                return
+            # Not the node's fault, or one user's jobs would drain the nodes.
+            plan["lookup_failure"] = "user_fault", f"no answer in {limit_s:g} s"
+        elif error := lookup.exception():
+            plan["lookup_failure"] = "node_fault", str(error)
+        else:
+            plan["owner"] = list(lookup.result())
+        del self._held[attempt]
+        for message in messages:
+            self.send(attempt, message)
 
     def _end_warm_up(self) -> None:
         self.abandon(_WARM_UP)

@@ -2,12 +2,15 @@
 
 A new supervisor takes some 800 page faults in its first job, which more than doubles the time to
 that job's start. This job has no cgroups, nothing of any user's, and all its files in one folder.
+It has no process either, since a fork would make each page fault again: it waits for steps, as on
+a job's second node, until the agent stops it.
 """
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from cosched_agent.supervisor.owner import Owner
 from cosched_agent.supervisor.plan import IN_MEMORY, Claim, Limits, Plan, PrivateDirsPlan
 
 
@@ -24,11 +27,12 @@ def warm_up_plan(folder: Path, private_dirs: Iterable[str]) -> Plan:
         ),
         label="warm-up",
         user="",
+        owner=list(Owner.unnamed(os.geteuid())),
         brief={},
         prolog=None,
-        head=True,
+        head=False,
         script=None,
-        argv=["/bin/sh", "-c", ":"],
+        argv=[],
         shell=None,
         login=False,
         environment={},

@@ -91,13 +91,9 @@ class Attempt:
         cpu_s, fault = 0.0, ""
         notes: list[str] = []
         try:
-            prepare.write_claim(claim, self._folder)
+            prepare.write_claim(self._plan, self._folder)
             self._control.remember(**self._plan["brief"])
-            owner = users.verified(
-                self._plan,
-                lambda seconds, pipe: messages.extend(self._control.wait(seconds, pipe)),
-                self._launch_timeout_s,
-            )
+            owner = users.verified(self._plan)
         except LaunchError as error:
             self._fail(error)
             ended_at = time.time()

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from cosched_agent.supervisor import hooks, mps_clients, private_dirs, processes, users
+from cosched_agent.supervisor import hooks, mps_clients, private_dirs, processes
 from cosched_agent.supervisor.cgroups.job_cgroups import JobCgroups
 from cosched_agent.supervisor.control import Control
 from cosched_agent.supervisor.orphans import Orphans
@@ -16,7 +16,6 @@ from cosched_agent.supervisor.owner import Owner
 from cosched_agent.supervisor.plan import (
     CLAIM,
     EXIT,
-    LAUNCH_TIMEOUT_S,
     Claim,
     Exit,
     create_file,
@@ -124,10 +123,7 @@ def sweep(control: Control, folder: str) -> None:
             mps_clients.terminate(claim, orphans.pids)
             orphans.halt()
             kill_all(control, cgroups, orphans.pids)
-        try:
-            owner = users.look_up(claim["uid"], control.wait, LAUNCH_TIMEOUT_S)
-        except OSError:
-            owner = Owner.unnamed(claim["uid"])
+        owner = Owner(*claim["owner"]) if "owner" in claim else Owner.unnamed(claim["uid"])
         remove_traces(claim, cgroups, owner)
     record = Exit(
         cause="lost",

@@ -30,6 +30,7 @@ MS_NOSUID, MS_NODEV, MS_BIND, MS_REC, MS_SLAVE, MS_SHARED = 2, 4, 1 << 12, 1 << 
 # PyDLL keeps the GIL, so a child of `fork` is born with it.
 _libc = ctypes.PyDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
+_libc_without_gil = ctypes.CDLL(None)
 _CloneArguments = ctypes.c_uint64 * 11
 
 
@@ -67,10 +68,10 @@ def set_process_name(name: bytes) -> None:
 
 def group_list(user: str, gid: int) -> list[int]:
     """Is `os.getgrouplist`, which would hold the GIL for as long as the name service stalls."""
-    name, count = os.fsencode(user), ctypes.c_int(_USUAL_GROUPS)
+    name, group, count = os.fsencode(user), ctypes.c_uint32(gid), ctypes.c_int(_USUAL_GROUPS)
     while True:
         groups = (ctypes.c_uint32 * count.value)()
-        if _libc.getgrouplist(name, ctypes.c_uint32(gid), groups, ctypes.byref(count)) >= 0:
+        if _libc_without_gil.getgrouplist(name, group, groups, ctypes.byref(count)) >= 0:
             return groups[: count.value]
         if count.value <= len(groups):
             raise OSError(errno.EIO, f"cannot list the groups of {user}")

@@ -52,6 +52,8 @@ class Claim(TypedDict):
     # The job's TMPDIR, as the node sees it.
     tmpdir: str
     uid: int
+    # As in the plan.
+    owner: NotRequired[list[Any]]
     epilog: NotRequired[Hook]
     # For a job under MPS: the control program, and its daemon's pipe directory.
     mps: NotRequired[tuple[str, str]]
@@ -87,8 +89,9 @@ class Plan(TypedDict):
     tmpdir: NotRequired[str]
     label: str
     user: str
-    # The fields of its `Owner`, unless the agent's lookup was slow.
+    # The fields of its `Owner`, or else the cause and the reason of the lookup's failure.
     owner: NotRequired[list[Any]]
+    lookup_failure: NotRequired[tuple[str, str]]
     # The job's `LiveAttempt`, which is sent to each agent that connects.
     brief: dict[str, Any]
     prolog: Hook | None

@@ -10,12 +10,13 @@ from cosched_agent.supervisor import hooks, kernel
 from cosched_agent.supervisor.control import Control
 from cosched_agent.supervisor.owner import LaunchError, Owner
 from cosched_agent.supervisor.permit import Permit
-from cosched_agent.supervisor.plan import CLAIM, PROGRESS, SCRIPT, Claim, Plan, create_file
+from cosched_agent.supervisor.plan import CLAIM, PROGRESS, SCRIPT, Plan, create_file
 from cosched_agent.supervisor.private_dirs import PrivateDirs
 
 
-def write_claim(claim: Claim, folder: str) -> None:
+def write_claim(plan: Plan, folder: str) -> None:
     """Creates the claim exclusively, so that an attempt starts at most once."""
+    claim = plan["claim"] | ({"owner": plan["owner"]} if "owner" in plan else {})
     try:
         create_file(f"{folder}/{CLAIM}", json.dumps(claim), 0o600)
     except FileExistsError:

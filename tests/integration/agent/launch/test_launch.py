@@ -9,6 +9,7 @@ import select
 import shutil
 import signal
 import threading
+from contextlib import closing
 
 import msgspec
 import pytest
@@ -17,9 +18,8 @@ from cosched.model.attempt import AttemptId, Ending
 from cosched_agent.launch import owners
 from cosched_agent.spool import Spool
 from cosched_agent.supervisor import kernel, users
-from cosched_agent.supervisor.owner import LaunchError, Owner
+from cosched_agent.supervisor.owner import Owner
 from cosched_agent.supervisor.plan import EXIT, read_record
-from support.cluster import eventually
 from support.paths import FIXTURES
 from support.supervised import ME, NOBODY, either_owner
 
@@ -128,35 +128,51 @@ def test_a_launch_that_hangs_ends_as_a_fault_and_not_as_a_timeout(either_node):
     assert not (node.work / "ran").exists()
 
 
-def test_a_user_lookup_that_hangs_ends_as_a_fault(monkeypatch):
-    monkeypatch.setattr(Owner, "of", lambda _: signal.pause())
-    plan = {"claim": {"uid": ME}, "user": "ada"}
-    killed, kill = [], os.kill
-    monkeypatch.setattr(os, "kill", lambda pid, number: killed.append(pid) or kill(pid, number))
-    with pytest.raises(LaunchError, match=r"cannot look up the user ada: no answer in 0\.1 s") as e:
-        users.verified(plan, lambda s, pipe: select.select([pipe], [], [], s), 0.1)
-    assert (e.value.cause, e.value.stage) == ("user_fault", "owner")
-    assert os.waitstatus_to_exitcode(os.waitpid(killed[0], 0)[1]) == -signal.SIGKILL
-
-
-def test_the_agent_asks_once_and_goes_on_while_a_lookup_hangs(monkeypatch):
-    asked, answer, ada = [], threading.Event(), Owner(7, 7, [7], "ada", "/", "/bin/sh")
-    monkeypatch.setattr(Owner, "of", lambda uid: asked.append(uid) or (answer.wait() and ada))
-    monkeypatch.setattr(owners, "_REMEMBERED_S", 1000)
-    known = owners.Owners()
-    assert [known.find(7), known.find(7)] == [None, None]
-    answer.set()
-    eventually(lambda: known.find(7) == ada)
-    assert asked == [7]
-    monkeypatch.setattr(owners, "_REMEMBERED_S", 0)
-    eventually(lambda: known.find(7) is None and len(asked) > 1)
-
-
 @pytest.mark.root
-def test_a_supervisor_looks_its_owner_up_if_the_agent_has_no_answer(node, monkeypatch):
-    with_answer = node.run("id", uid=NOBODY)["log"]
-    monkeypatch.setattr(owners.Owners, "find", lambda *_: None)
-    assert node.run("id", uid=NOBODY)["log"] == with_answer
+def test_a_user_lookup_that_hangs_ends_as_a_fault_and_holds_up_no_other_user(node, monkeypatch):
+    answer, look_up = threading.Event(), Owner.of
+    monkeypatch.setattr(Owner, "of", lambda uid: look_up(uid) if uid == ME else answer.wait())
+    attempt = node.order("touch ran", uid=NOBODY, launch_timeout_s=0.1)
+    assert node.run("true")["exit_code"] == 0
+    job = node.finish(attempt)
+    answer.set()
+    assert (job["cause"], job["stage"]) == ("user_fault", "owner")
+    assert job["message"] == "cannot look up the user nobody: no answer in 0.1 s"
+    assert not (node.work / "ran").exists()
+
+
+def test_a_user_lookup_that_fails_is_the_nodes_fault(node, monkeypatch):
+    monkeypatch.setattr(Owner, "of", lambda _: os.stat("/absent"))
+    job = node.run("true")
+    assert job["cause"] == "node_fault"
+    assert job["message"].startswith("cannot look up the user ")
+
+
+def test_orders_wait_for_a_slow_lookup_and_its_answer_wakes_the_agent(node, monkeypatch):
+    answer, me = threading.Event(), Owner.of(ME)
+    monkeypatch.setattr(Owner, "of", lambda _: answer.wait() and me)
+    attempt = node.order("", head=False)
+    node.step(attempt, "early", "exit 3")
+    assert not node.supervisors.receive()
+    answer.set()
+    assert select.select([node.supervisors], [], [], 60)[0]
+    assert node.answer(attempt, "early")["exit_code"] == 3
+    node.send(attempt, stop="done")
+    node.finish(attempt)
+
+
+def test_the_name_service_is_asked_again_only_once_its_answer_is_old(monkeypatch):
+    answer, ada = threading.Event(), Owner(7, 7, [7], "ada", "/", "/bin/sh")
+    monkeypatch.setattr(Owner, "of", lambda _: answer.wait() and ada)
+    monkeypatch.setattr(owners, "_REMEMBERED_S", 0)
+    with closing(owners.Owners()) as known:
+        assert known.ask(7) is (first := known.ask(7))
+        answer.set()
+        assert first.result(60) == ada
+        assert (second := known.ask(7)) is not first
+        assert second.result(60) == ada
+        monkeypatch.setattr(owners, "_REMEMBERED_S", 1000)
+        assert known.ask(7) is second
 
 
 def test_a_users_groups_are_listed_however_many(monkeypatch):
