@@ -17,6 +17,7 @@ CPUS = sorted(os.sched_getaffinity(0))
 ME = os.geteuid()
 NOBODY = pwd.getpwnam("nobody").pw_uid
 AWAIT_GO = until("go")
+# The agent's own user's jobs start by posix_spawn, and others' by a fork.
 either_owner = pytest.mark.parametrize("uid", [ME, pytest.param(NOBODY, marks=pytest.mark.root)])
 
 

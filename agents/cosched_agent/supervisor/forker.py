@@ -61,11 +61,17 @@ def _inherited_state() -> object:
     no other job.
     """
     try:
-        priorities = os.getpriority(os.PRIO_PROCESS, 0), os.sched_getscheduler(0)
+        # Either thread may start a job, and a new one is like the thread that made it.
+        threads = {_priorities(int(thread)) for thread in os.listdir("/proc/self/task")}
         files = [kernel.read_file(f"/proc/self/{name}") for name in _INHERITED_FILES]
-        return priorities, kernel.io_priority(), files, os.sched_getaffinity(0)
+        return threads, files, os.sched_getaffinity(0)
     except OSError:
         return object()
+
+
+def _priorities(thread: int) -> tuple[int, int, int]:
+    nice = os.getpriority(os.PRIO_PROCESS, thread)
+    return nice, os.sched_getscheduler(thread), kernel.io_priority(thread)
 
 
 def main() -> None:

@@ -130,10 +130,10 @@ def pidfd_send_signal(pidfd: int, number: int) -> None:
     _syscall(_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
 
 
-def io_priority() -> int:
+def io_priority(thread: int) -> int:
     """Returns what `ionice` sets, or a negative number where that cannot be known."""
     number = _IOPRIO_GET.get(os.uname().machine, -1)
-    return int(_libc.syscall(*map(ctypes.c_long, (number, _IOPRIO_WHO_PROCESS, 0))))
+    return int(_libc.syscall(*map(ctypes.c_long, (number, _IOPRIO_WHO_PROCESS, thread))))
 
 
 def bpf(command: int, attributes: bytes) -> int:

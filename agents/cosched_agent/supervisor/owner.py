@@ -15,7 +15,7 @@ from typing import NamedTuple
 from cosched_agent.supervisor import kernel
 from cosched_agent.supervisor.cgroups.job_cgroups import write
 
-_LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY | os.O_NONBLOCK
+LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
 
 
 class LaunchError(Exception):
@@ -164,7 +164,7 @@ def _drop_oom_protection() -> None:
 
 def open_log(path: bytes, *, truncate: bool) -> int:
     """Opens a job's log. Call as the owner. A FIFO with no reader is an error, not a wait."""
-    descriptor = os.open(path, _LOG_FLAGS | (os.O_TRUNC if truncate else 0), 0o666)
+    descriptor = os.open(path, LOG_FLAGS | os.O_NONBLOCK | (os.O_TRUNC if truncate else 0), 0o666)
     os.set_blocking(descriptor, True)
     return descriptor
 

@@ -9,8 +9,9 @@ from cosched_agent.supervisor import kernel
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
-_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _PIDFDS_AT_ONCE = 256
+_PF_FORKNOEXEC = 0x40
 _APPTAINER = (b"starter", b"starter-suid")
 _IMAGE_SERVERS = (b"squashfuse", b"squashfuse_ll", b"fuse-overlayfs", b"fuse2fs", b"gocryptfs")
 
@@ -64,7 +65,7 @@ def child_was_stopped() -> bool:
 
 
 def descendants(root: int) -> set[int]:
-    children_of = _listed_children if _LISTS_CHILDREN else _scanned_children()
+    children_of = _listed_children if LISTS_CHILDREN else _scanned_children()
     found: set[int] = set()
     frontier = [root]
     while frontier:
@@ -72,6 +73,15 @@ def descendants(root: int) -> set[int]:
         found |= children
         frontier += children
     return found
+
+
+def children_of_thread(pid: int, thread: int) -> set[int]:
+    return set(map(int, _read(f"{pid}/task/{thread}/children").split()))
+
+
+def awaits_exec(pid: int) -> bool:
+    """Whether the process has been forked and has not yet called exec."""
+    return any(int(flags) & _PF_FORKNOEXEC for flags in _stat(pid)[6:7])
 
 
 def carrying(variable: bytes) -> set[int]:
@@ -191,8 +201,7 @@ def _stat(process: int | str) -> list[bytes]:
 
 
 def _listed_children(pid: int) -> list[int]:
-    lists = (_read(f"{pid}/task/{thread}/children") for thread in _threads(pid))
-    return [int(child) for listed in lists for child in listed.split()]
+    return [child for thread in _threads(pid) for child in children_of_thread(pid, thread)]
 
 
 def _scanned_children() -> Callable[[int], list[int]]:

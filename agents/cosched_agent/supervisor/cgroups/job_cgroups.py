@@ -65,6 +65,7 @@ class JobCgroups:
         }
         versions = {folder: version for version, folder in self._groups.values()}
         self._folders = list(versions)
+        self.v1_groups = [folder for folder, version in versions.items() if version == 1]
         self.v2_group = next((folder for folder, version in versions.items() if version == 2), None)
         # Empty groups under an earlier job's name, by their parent.
         self._kept: dict[str, str] = earlier._kept if earlier else {}
@@ -102,7 +103,7 @@ class JobCgroups:
         Moving a whole process waits some 10 ms for an RCU grace period. On v1 a thread that moves
         itself does not, and on v2 a process can be born inside.
         """
-        files = [f"{folder}/tasks" for folder in self._folders if folder != self.v2_group]
+        files = [f"{folder}/tasks" for folder in self.v1_groups]
         if self.v2_group and not in_v2_group:
             files.append(f"{self.v2_group}/cgroup.procs")
         return [partial(write, file, 0) for file in files]

@@ -1,6 +1,6 @@
 """Follows the launch of a process that the supervisor has started.
 
-Before each stage that depends on the job's own paths, the child writes to a pipe: a NUL, the
+Before each stage that depends on the job's own paths, a forked child writes to a pipe: a NUL, the
 stage's name, a space and the path. After a failure it adds two NULs and the reason. Its exec closes
 the pipe.
 """
@@ -39,10 +39,10 @@ def report_failure(report: int, reason: str) -> None:
 
 
 class Child:
-    def __init__(self, pid: int, report: int) -> None:
+    def __init__(self, pid: int, report: int | None) -> None:
+        """`report` is the pipe, or None if the child is past its exec."""
         self.pid = pid
-        # The pipe, until it has been read.
-        self.report: int | None = report
+        self.report = report
         # Known once `failure` has been called.
         self.tmpdir_replaced = False
         self._failure: LaunchError | None = None

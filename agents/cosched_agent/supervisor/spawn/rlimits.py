@@ -9,6 +9,16 @@ from functools import cache
 Rlimits = dict[int, tuple[int, int]]
 
 _UNLIMITED = resource.RLIM_INFINITY
+# The lowest limits that the supervisor can set on itself for a moment. It accepts none on its
+# memory, CPU time or file size.
+_SUPERVISOR_MINIMUM = {
+    resource.RLIMIT_CORE: 0,
+    resource.RLIMIT_MEMLOCK: 0,
+    resource.RLIMIT_NPROC: 0,
+    resource.RLIMIT_RSS: 0,
+    resource.RLIMIT_NOFILE: 128,
+    resource.RLIMIT_STACK: 1 << 20,
+}
 # Each running step holds a descriptor of the supervisor's.
 _FILES_FOR_STEPS = 65_536
 
@@ -45,3 +55,23 @@ def raise_file_limit(limits: Rlimits) -> Rlimits:
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _FILES_FOR_STEPS)), hard))
     return {resource.RLIMIT_NOFILE: usual} | limits
+
+
+def supervisor_can_apply(limits: Rlimits) -> bool:
+    """Whether the supervisor can take them itself, for a child of posix_spawn to inherit."""
+    return all(
+        soft == _UNLIMITED or (kind in _SUPERVISOR_MINIMUM and soft >= _SUPERVISOR_MINIMUM[kind])
+        for kind, (soft, _) in limits.items()
+    )
+
+
+def apply(limits: Rlimits) -> None:
+    for kind, pair in limits.items():
+        resource.setrlimit(kind, pair)
+
+
+def restore(limits: Rlimits) -> None:
+    for kind in limits:
+        # If someone has lowered the hard limit meanwhile, this supervisor takes no other job.
+        with suppress(OSError, ValueError):
+            resource.setrlimit(kind, ordinary(kind))

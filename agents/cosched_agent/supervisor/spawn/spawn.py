@@ -9,6 +9,7 @@ from cosched_agent.supervisor import job_log
 from cosched_agent.supervisor.kernel import Call, fork, raw_signal
 from cosched_agent.supervisor.owner import Owner
 from cosched_agent.supervisor.plan import SCRIPT, Plan, as_bytes, as_environment
+from cosched_agent.supervisor.spawn import fast_spawn
 from cosched_agent.supervisor.spawn.child import Child
 from cosched_agent.supervisor.spawn.context import Context
 from cosched_agent.supervisor.spawn.pre_exec import Start, Tmpdir, become, calls_for
@@ -79,21 +80,20 @@ def spawn(command: Command, plan: Plan, context: Context, rest: Call | None = No
     meanwhile, the less a start costs.
     """
     start, limits = _start_of(command, plan, context), plan["limits"]
-    # Until it is under way it holds the supervisor's descriptors. So it must not be born frozen,
-    # as a step might be, nor where it could be starved or killed.
+    # Until it is under way it holds the supervisor's descriptors, or its thread. So it must not be
+    # born frozen, as a step might be, nor where it could be starved or killed.
     born_inside = (
         command.main and not limits["filling"] and limits["memory_bytes"] >= _START_INSIDE_BYTES
     )
+    if born_inside and fast_spawn.can_start(start) and (pid := fast_spawn.try_start(start)):
+        return Child(pid, None)
     reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     try:
         pid = None
-        if born_inside and (group := start.cgroups.v2_group):
+        if born_inside and start.cgroups.v2_group and not fast_spawn.has_thread():
             with suppress(OSError):
-                pid = _fork(
-                    calls := list(calls_for(start, writer, in_v2_group=True)), writer, group
-                )
-        if pid is None:
-            pid = _fork(calls := list(calls_for(start, writer, in_v2_group=False)), writer, None)
+                pid = _fork(start, writer, start.cgroups.v2_group)
+        pid = pid or _fork(start, writer, None)
     except OSError:
         os.close(reader)
         raise
@@ -101,16 +101,15 @@ def spawn(command: Command, plan: Plan, context: Context, rest: Call | None = No
         os.close(writer)
     if rest:
         rest()
-    # Not sooner, since freeing them writes to many pages.
-    del calls
     return Child(pid, reader)
 
 
-def _fork(calls: list[Call], report: int, v2_group: str | None) -> int:
+def _fork(start: Start, report: int, v2_group: str | None) -> int:
+    calls = list(calls_for(start, report, in_v2_group=bool(v2_group)))
     # Until the child has dropped the supervisor's handler, a signal for it must wait.
     raw_signal.pthread_sigmask(raw_signal.SIG_BLOCK, (raw_signal.SIGTERM,))
     try:
-        return fork(v2_group) or become(calls, report)
+        return (os.fork() if fast_spawn.has_thread() else fork(v2_group)) or become(calls, report)
     finally:
         raw_signal.pthread_sigmask(raw_signal.SIG_SETMASK, ())
 

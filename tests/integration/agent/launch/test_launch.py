@@ -20,6 +20,7 @@ from cosched_agent.spool import Spool
 from cosched_agent.supervisor import kernel, users
 from cosched_agent.supervisor.owner import Owner
 from cosched_agent.supervisor.plan import EXIT, read_record
+from cosched_agent.supervisor.spawn import fast_spawn, rlimits
 from support.paths import FIXTURES
 from support.supervised import ME, NOBODY, either_owner
 
@@ -38,6 +39,15 @@ def test_soft_limits_reach_the_job_and_not_the_next(node, uid):
     assert (after["pid"], after["log"]) == (before["pid"], before["log"])
 
 
+def test_a_job_with_the_usual_limits_and_a_tmpdir_still_starts_without_a_fork(node):
+    if not (fast_spawn.AVAILABLE and node.parents.get("memory", (2,))[0] == 1):
+        pytest.skip("needs cgroup v1")
+    # The supervisor's second thread calls posix_spawn, and its first one forks.
+    script = "wc -w < /proc/$PPID/task/$PPID/children; echo $TMPDIR"
+    job = node.run(script, soft_limits=SOFT, gid=os.getegid(), environment={"TMPDIR": "/tmp"})
+    assert job["log"] == "0\n/tmp\n"
+
+
 @either_owner
 def test_warnings_and_a_capped_limit_open_the_log_as_plain_text(node, uid):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -51,6 +61,14 @@ def test_warnings_and_a_capped_limit_open_the_log_as_plain_text(node, uid):
         "as submitted",
         str(hard),
     ]
+
+
+@pytest.mark.parametrize(
+    ("soft_limits", "bearable"),
+    [({"CORE": 0, "STACK": 2 << 20}, True), ({"NOFILE": 8}, False), ({"AS": 1 << 40}, False)],
+)
+def test_a_supervisor_takes_on_no_limit_that_could_break_it(soft_limits, bearable):
+    assert rlimits.supervisor_can_apply(rlimits.for_job(soft_limits)[0]) == bearable
 
 
 def test_a_step_has_its_callers_limits_or_the_jobs_and_never_the_supervisors(node):

@@ -13,7 +13,7 @@ from cosched_agent.launch.supervisors import Supervisors
 from cosched_agent.supervisor import cleanup
 from cosched_agent.supervisor.plan import EXIT, read_record
 from support.cluster import alive, eventually, kill
-from support.supervised import AWAIT_GO, CPUS, ME, NOBODY, either_owner
+from support.supervised import AWAIT_GO, CPUS, ME, MIB, NOBODY, either_owner
 
 
 @pytest.mark.root
@@ -117,7 +117,8 @@ def test_each_job_of_a_supervisor_has_its_own_cores_weight_and_groups(node, uid)
     "change",
     [
         "renice -n 19 -p $PPID",
-        "ionice -c 3 -p $PPID",
+        "renice -n 19 -p $(ls /proc/$PPID/task | grep -vx $PPID || echo $PPID)",
+        "ionice -c 3 -p $(ls /proc/$PPID/task)",
         "chrt --all-tasks --batch -p 0 $PPID",
         "prlimit --nofile=100 --pid $PPID",
         "echo 999 > /proc/$PPID/oom_score_adj",
@@ -132,6 +133,7 @@ def test_what_is_done_to_a_jobs_supervisor_does_not_reach_the_next_job(node, cha
     (node.work / "go").touch()
     assert node.finish(changed)["exit_code"] == 0
     assert node.run(probe)["log"] == before
+    assert node.run(probe, limits={"memory_bytes": 48 * MIB})["log"] == before
 
 
 def test_a_group_that_was_tuned_by_hand_is_not_the_next_jobs(node):

@@ -52,7 +52,8 @@ def test_a_kill_for_a_limit_above_the_jobs_is_not_blamed_on_the_job(node):
     host.create({"memory_bytes": 64 * MIB, "cpus": [], "filling": False})
     try:
         node.parents = {"memory": host.group("memory")}
-        job = node.run(HOG)
+        # A warning forces a fork. The thread that calls posix_spawn would stay in the group.
+        job = node.run(HOG, warnings=["forked"])
     finally:
         host.remove()
     assert (job["cause"], job["exit_code"]) == ("exited", 137)
