@@ -65,6 +65,9 @@ class Head(Process):
 
     def end(self):
         self._sends_left = None
+        if self.service:
+            # The kernel would close its descriptor. `Server.close` would also write to the store.
+            self.service._hook_runs.close()
         if self.store:
             self.router.close()
             self.store.close()

@@ -124,3 +124,10 @@ def test_a_run_does_not_depend_on_those_before_it():
     with simulation() as run:
         first, other, again = (run(seed).timeline.digest for seed in (5, 6, 5))
     assert first == again != other
+
+
+def test_a_run_leaves_no_descriptor_open():
+    with simulation() as run:
+        before = len(os.listdir("/proc/self/fd"))
+        assert run(2730).timeline.reached["daemon killed between turns"]
+        assert len(os.listdir("/proc/self/fd")) <= before
