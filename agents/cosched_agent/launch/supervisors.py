@@ -5,6 +5,7 @@ long as the attempt has a supervisor, or one on its way, and no pid is ever stor
 """
 
 import json
+import os
 import resource
 import secrets
 import selectors
@@ -243,6 +244,8 @@ class Supervisors:
             self._forker = subprocess.Popen(
                 [sys.executable, "-Pm", "cosched_agent.supervisor.forker", *arguments],
                 stdin=subprocess.DEVNULL,
+                # Or each job's process would look up anew the C functions that only it calls.
+                env=os.environ | {"LD_BIND_NOW": "1"},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )

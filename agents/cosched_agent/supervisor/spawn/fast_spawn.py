@@ -11,8 +11,8 @@ import _thread
 import ctypes
 import os
 import signal
+import sys
 import time
-import traceback
 from _queue import Empty, SimpleQueue
 from collections.abc import Sequence
 from contextlib import suppress
@@ -145,9 +145,9 @@ def _serve() -> None:
     try:
         while True:
             _results.put(_spawn_inside(_requests.get()))
-    except BaseException:
+    except BaseException as error:
         # It may be stranded in the job's cgroups. The next supervisor cleans up.
-        traceback.print_exc()
+        sys.excepthook(type(error), error, error.__traceback__)
         os._exit(1)
 
 

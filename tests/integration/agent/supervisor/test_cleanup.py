@@ -48,6 +48,13 @@ def test_a_tmpdir_is_removed_at_any_depth_and_links_are_not_followed(tmpdir, cap
     assert (tmpdir.exists(), (kept / "file").exists(), capfd.readouterr().err) == (False, True, "")
 
 
+def test_emptying_a_tree_leaves_no_descriptor_open(tmpdir):
+    (tmpdir / "a/b/c").mkdir(parents=True)
+    before = os.listdir("/proc/self/fd")
+    owner.empty_tree(str(tmpdir))
+    assert (os.listdir(tmpdir), os.listdir("/proc/self/fd")) == ([], before)
+
+
 def test_a_link_in_place_of_a_tmpdir_is_removed(tmpdir):
     tmpdir.rmdir()
     tmpdir.symlink_to(tmpdir.parent)
