@@ -33,6 +33,11 @@ class AmountIndex:
             bits = self._at_least[position] = sum(self._things[position:])
         return bits
 
+    def most(self, among: int) -> int:
+        """Returns the largest amount of any of these things."""
+        pairs = zip(reversed(self._amounts), reversed(self._things), strict=True)
+        return next(amount for amount, things in pairs if things & among)
+
     def each_from(self, amount: int) -> list[tuple[int, int]]:
         """Returns this amount and those above it, in ascending order, each with its things."""
         position = bisect_left(self._amounts, amount)

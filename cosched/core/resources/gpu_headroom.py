@@ -94,10 +94,10 @@ class GpuHeadroom:
             self._amounts[resources.node] = self._size_for(resources.hardware)
         return self._amounts[resources.node]
 
-    def update(self, free: NodeIndex, now: float) -> list[str]:
+    def update(self, free: NodeIndex, now: float) -> list[tuple[str, bool]]:
         """Chooses the ready GPUs, those that lack and idle the fewest cores.
 
-        Returns the nodes whose headroom has changed.
+        Returns the nodes whose headroom has changed, each with whether it may now be less.
         """
         before, targets = self.ready, self._targets(now)
         if not (before or targets):
@@ -112,7 +112,8 @@ class GpuHeadroom:
         resized, self._resized, self.ready = self._resized, False, ready
         if ready == before and not resized:
             return []
-        return [name for name in before | ready if resized or before.get(name) != ready.get(name)]
+        more = {name: ready.get(name, 0) - before.get(name, 0) for name in before | ready}
+        return [(name, resized or gpus < 0) for name, gpus in more.items() if resized or gpus]
 
     def _fade(self, now: float) -> float:
         return math.exp(min(0, self._asked_at - now) / DEMAND_WINDOW_S)

@@ -120,6 +120,12 @@ class NodeIndex:
         cores = (self._for_gpus if group.gpus else self._for_cpus).cores
         return nodes.bit_count() if group.own_node else cores.pieces(nodes, group.cores)
 
+    def cores_on(self, nodes: int, memory_mib: int) -> int:
+        """Returns the free cores of those of the nodes that might have this much memory."""
+        if self._changed:
+            self.catch_up()
+        return self._for_cpus.cores.pieces(nodes & self._for_cpus.offering(1, memory_mib), 1)
+
     def amounts_among(self, nodes: int) -> int:
         """Returns an upper bound on how many distinct amounts `candidates` has to rank."""
         return min(len(self._by_amounts), (nodes & self._for_gpus.nodes).bit_count())

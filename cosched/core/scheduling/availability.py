@@ -94,6 +94,11 @@ class Availability:
                 self.in_the_way[Reservation(each.start, each.end, {})] = None
         return self._closed[start]
 
+    def fully_kept(self) -> int:
+        """Returns the nodes on which advance reservations keep every free core from the job."""
+        is_outside = self.meets_windows and not self.shape.terms.reservation
+        return self.timeline.windows.fully_kept() if is_outside else 0
+
     def has_licenses(self, start: float) -> bool:
         """Whether the job's licences are to spare from then on, if jobs end as expected."""
         timeline = self.timeline

@@ -15,7 +15,7 @@ from cosched.core.state.cluster import Cluster
 from cosched.core.state.eligibility import why_ineligible
 from cosched.core.state.job import Job
 from cosched.core.state.node import Node, NodeAllocation
-from cosched.core.state.shape import ANY_LENGTH, BY_ORDER, LAST, BackfillWindow, Entry, Line, Shape
+from cosched.core.state.shape import BY_ORDER, LAST, BackfillWindow, Entry, Line, Shape
 from cosched.model.attempt import AllocatedResources
 from cosched.model.spec import JobId
 
@@ -108,7 +108,7 @@ def _start_one(cluster: Cluster, node: Node, now: float) -> bool:
     if preempting and any(alloc.task.verdict is not None for alloc in node.allocs.values()):
         return False
     shapes = (shape for shape in cluster.queue.fillers if shape.cores <= usable_cores)
-    lines = [line for shape in shapes if (line := _first_line(cluster, shape, ANY_LENGTH))]
+    lines = [line for shape in shapes if (line := _first_line(cluster, shape))]
     cluster.work += len(lines)
     while lines:
         lines.remove(line := min(lines, key=BY_ORDER))
@@ -125,8 +125,8 @@ def _start_one(cluster: Cluster, node: Node, now: float) -> bool:
     return False
 
 
-def _first_line(cluster: Cluster, shape: Shape, window: BackfillWindow) -> Line | None:
-    within = (line for line in shape.lines if window.holds(line.length))
+def _first_line(cluster: Cluster, shape: Shape, *windows: BackfillWindow) -> Line | None:
+    within = shape.lines_within(windows)
     return next((line for line in within if not cluster.over_limit(line.job, shape)), None)
 
 

@@ -25,8 +25,7 @@ def schedule(cluster: Cluster, now: float) -> None:
     releases_left = dependencies.propagate(cluster, now, RELEASES_PER_PASS)
     more_begin = cluster.release_deferred(now, RELEASES_PER_PASS)
     within_limits.lift_limits(cluster, now)
-    if cluster.ledger.guarantees.changed:
-        within_limits.favour_guaranteed(cluster)
+    within_limits.favour_guaranteed(cluster)
     cluster.timeline.extend_overruns(now)
     if cluster.cleared:
         release_cleared(cluster, now)
@@ -55,8 +54,9 @@ def schedule(cluster: Cluster, now: float) -> None:
     queue.gpu_changes.clear()
     cluster.touched.clear()
     dependencies.propagate(cluster, now, releases_left)
+    reordered = within_limits.favour_guaranteed(cluster)
     cluster.work_at_pass = cluster.work
-    queue.releasing = more_begin or bool(cluster.reviews or cluster.ledger.guarantees.changed)
+    queue.releasing = more_begin or reordered or bool(cluster.reviews)
 
 
 def next_review(cluster: Cluster) -> float:

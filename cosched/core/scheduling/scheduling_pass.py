@@ -13,12 +13,12 @@ from cosched.core.execution import learning
 from cosched.core.resources.node_index import EVERY_NODE
 from cosched.core.scheduling import starting
 from cosched.core.scheduling.availability import Availability
+from cosched.core.scheduling.freed_nodes import FreedNodes
 from cosched.core.scheduling.top_jobs import TopJobs
 from cosched.core.scheduling.window_changes import is_shut_out
 from cosched.core.state.cluster import Cluster
-from cosched.core.state.reserved.windows import OUTSIDE, SHUT_OUT
+from cosched.core.state.reserved.windows import SHUT_OUT
 from cosched.core.state.shape import (
-    ANY_LENGTH,
     FIRST,
     LAST,
     BackfillWindow,
@@ -26,10 +26,11 @@ from cosched.core.state.shape import (
     Line,
     Order,
     Shape,
+    just_after,
 )
 
-# With more freed nodes than this, trying every shape costs less than asking what fits each.
-_MOST_FREED = 48
+# One for each line of a shape that has failed. Only a line that is within them all can do better.
+_Windows = tuple[BackfillWindow, ...]
 
 
 class SchedulingPass:
@@ -37,14 +38,13 @@ class SchedulingPass:
         self._cluster, self._now = cluster, now
         self._queue, self._index = cluster.queue, cluster.queue.index
         self._top_jobs = TopJobs(cluster, now)
-        # The shapes that have been tried, and of those the ones that have a line left to try.
-        self._tried = 0
-        self._next_lines: list[tuple[Order, Line, BackfillWindow, bool]] = []
-        # The nodes that have been freed, and those of them that an untried shape might fit.
-        self._freed = 0
-        self._promising: dict[str, None] = {}
-        # The shapes that might fit those. None if that must be worked out again.
-        self._fitting: int | None = None
+        self._freed = FreedNodes(cluster, now)
+        # The shapes that have been tried, and those of which a job has found no room.
+        self._tried = self._failed = 0
+        # The next line to try of each shape that has one.
+        self._next_lines: list[tuple[Order, Line, _Windows, bool]] = []
+        # The shapes that are left for the next pass.
+        self._skipped = 0
         # The place of the last job that only GPU headroom may have stopped.
         self._kept_waiting = FIRST
         self._has_started = False
@@ -52,21 +52,19 @@ class SchedulingPass:
 
     def run(self, work: int) -> None:
         """Starts jobs until no more fit, or until it has done this much of `Cluster.work`."""
-        index, finished = self._index, self._start_jobs(work)
-        if not finished:
+        index = self._index
+        if not self._start_jobs(work):
             postponed = self._put_off()
             # The front of the queue took all the work in vain. Go on where the last pass stopped.
             if not self._has_started and (left := postponed & index.left_over):
-                self._tried |= postponed & ~left
-                index.awake = left
+                self._skipped = postponed & ~left
                 self._start_jobs(work, by_shape=True)
                 index.left_over = self._put_off()
-                postponed = postponed & ~left | index.left_over
-            index.awake = postponed & index.all
+                postponed = self._skipped | index.left_over
             while self._review_next():
                 pass
-            index.awake |= self._untried()
-            index.left_over = index.left_over & index.awake or index.awake
+            index.left_over = index.left_over & postponed or postponed
+        self._freed.finish(self._tried)
         self._cluster.timeline.changed.clear()
 
     def _start_jobs(self, work: int, *, by_shape: bool = False) -> bool:
@@ -75,39 +73,49 @@ class SchedulingPass:
         `by_shape` finishes each shape before the next. One that is left half tried begins again in
         the next pass, so enough of those would keep every pass from getting further.
         """
-        cluster, top_jobs = self._cluster, self._top_jobs
+        cluster = self._cluster
         work_limit = cluster.work + work
-        while cluster.work < work_limit:
+        while cluster.work < work_limit or (by_shape and self._is_half_tried()):
             order, shape = self._first_untried()
             if self._next_order() < (LAST if by_shape else order):
                 order, shape = self._next_order(), None
             if order == LAST:
                 if not self._review_next():
                     return True
-            elif top_jobs.review_next(order, inclusive=False):
-                self._fitting = None
+            elif self._top_jobs.review_before(order):
+                continue
             elif shape:
-                anywhere = bool(self._index.awake >> shape.slot & 1)
-                self._try(shape.lines[0], ANY_LENGTH, anywhere)
+                self._try(shape.lines[0], (), bool(self._index.awake >> shape.slot & 1))
             else:
-                self._try(*heapq.heappop(self._next_lines)[1:])
+                _, line, windows, anywhere = heapq.heappop(self._next_lines)
+                if anywhere or self._fits_freed(line.shape, FIRST if by_shape else order):
+                    self._try(line, windows, anywhere)
         return False
+
+    def _is_half_tried(self) -> bool:
+        """Whether a shape has failed so far, and has a line left to try."""
+        return not self._has_started and self._next_order() != LAST
 
     def _put_off(self) -> int:
         """Returns the shapes that are yet to be tried, and forgets how far each had got."""
         while self._next_lines:
-            self._queue.wake(self._next_lines.pop()[1].shape)
+            _, line, _, anywhere = self._next_lines.pop()
+            if anywhere:
+                self._queue.wake(line.shape)
+            elif line.shape.lines:
+                self._tried &= ~(1 << line.shape.slot)
         return self._untried()
 
     def reserve_for_all(self) -> None:
         """Gives every top job its reservation, for a step that is to start jobs out of order."""
-        while self._top_jobs.review_next(LAST, inclusive=True):
+        while self._top_jobs.review_before(LAST):
             pass
 
     def update_headroom(self) -> None:
-        if changed := self._cluster.headroom.update(self._cluster.free, self._now):
-            self._cluster.timeline.changed.update(changed)
-            self._queue.freed.update(dict.fromkeys(changed))
+        for name, may_be_less in self._cluster.headroom.update(self._cluster.free, self._now):
+            self._cluster.timeline.changed.add(name)
+            if may_be_less:
+                self._queue.freed[name] = None
 
     def _turn(self, line: Line) -> Order:
         """Returns the place at which a line is tried, and which reservations bind it."""
@@ -117,86 +125,51 @@ class SchedulingPass:
         )
 
     def _first_untried(self) -> tuple[Order, Shape | None]:
-        untried, index = self._untried(), self._index
-        shape = index.first(untried & ~index.large)
-        if large := untried & index.large and index.first(untried & index.large):
-            turn = self._turn(large.lines[0])
-            if shape is None or turn < shape.order:
-                return turn, large
-        return shape.order if shape else LAST, shape
+        index = self._index
+        while untried := self._untried():
+            shape = index.first(untried & ~index.large)
+            turn = shape.order if shape else LAST
+            large = index.first(untried & index.large)
+            if large and self._turn(large.lines[0]) < turn:
+                turn, shape = self._turn(large.lines[0]), large
+            assert shape
+            if index.awake >> shape.slot & 1 or self._fits_freed(shape, turn):
+                return turn, shape
+        return LAST, None
+
+    def _fits_freed(self, shape: Shape, turn: Order) -> bool:
+        # A reservation that is yet to be reviewed may be about to move.
+        place = min(turn, just_after(self._top_jobs.reviewed_to))
+        return self._freed.might_fit(shape, place, self._skipped)
 
     def _next_order(self) -> Order:
         lines = self._next_lines
         while lines and not (lines[0][1].entries and lines[0][1].limit is None):
-            _, line, window, anywhere = heapq.heappop(lines)
-            self._go_on(line.shape, window, anywhere)
+            _, line, windows, anywhere = heapq.heappop(lines)
+            self._go_on(line.shape, windows, anywhere)
         return lines[0][0] if lines else LAST
 
     def _review_next(self) -> bool:
-        """Reviews a top job that no later job has made due. That may free nodes."""
-        self._fitting = None
+        """Reviews the top jobs that no later job has made due. That may free nodes."""
         up_to = max(self._top_jobs.last_to_review(), self._kept_waiting)
-        return up_to != FIRST and self._top_jobs.review_next(up_to, inclusive=True)
+        return up_to != FIRST and self._top_jobs.review_before(just_after(up_to))
 
     def _untried(self) -> int:
-        index, freed, promising = self._index, self._queue.freed, self._promising
-        if freed:
-            self._fitting = None
-            if index.all:
-                promising.update(freed)
-                self._freed |= self._cluster.free.bits(freed)
-            freed.clear()
-        if self._fitting is None:
-            self._fitting, with_cores = 0, self._cluster.free.with_cores
-            if len(promising) > _MOST_FREED and len(promising.keys() & with_cores) > _MOST_FREED:
-                index.awake |= index.all & ~self._tried
-                promising.clear()
-            for name in list(promising):
-                if shapes := self._fitting_on(name) & ~self._tried:
-                    self._fitting |= shapes
-                else:
-                    del promising[name]
-        return index.awake | (self._fitting & index.all & ~self._tried)
+        if self._queue.freed:
+            self._freed.collect()
+        index = self._index
+        return (index.awake | self._freed.shapes & index.all & ~self._tried) & ~self._skipped
 
-    def _fitting_on(self, name: str) -> int:
-        """Returns the shapes that might start a chunk here, beside the reviewed reservations."""
-        cluster, index, timeline, now = (
-            self._cluster,
-            self._index,
-            self._cluster.timeline,
-            self._now,
-        )
-        if (free := cluster.free.node_resources.get(name)) is None:
-            return 0
-        cluster.work += 3
-        shapes = index.fitting(free)
-        shapes = shapes and shapes & index.within_cores(cluster.free.cores)
-        for reservation in timeline.by_node.get(name, ()) if shapes else ():
-            due, number = reservation.order
-            if reservation.order <= self._top_jobs.reviewed_to and now < reservation.end:
-                spare = timeline.spare(name, reservation, now, (due, number + 1))
-                shapes &= index.ending_within(reservation.start - now) | index.fitting(spare)
-        if free.freezable_cores and free.gpu_milli:
-            shapes |= index.with_gpus & index.fitting(free, free.freezable_cores)
-        if not shapes:
-            return 0
-        node = cluster.free.bits([name])
-        if timeline.windows.by_name:
-            outside = index.ending_within(timeline.windows.closes_at(node, now) - now)
-            if name in timeline.windows.partial and not free.freezable_cores:
-                outside &= index.fitting(timeline.windows.offer(free, OUTSIDE, 1, now))
-            shapes &= outside | index.with_reservation
-        return shapes & index.allowed_on(node)
-
-    def _try(self, line: Line, window: BackfillWindow, anywhere: bool) -> None:
+    def _try(self, line: Line, windows: _Windows, anywhere: bool) -> None:
         """Tries to start the line's first job, and notes which line of its shape to try next."""
         cluster, queue, shape, now = self._cluster, self._queue, line.shape, self._now
         bit = 1 << shape.slot
         self._tried |= bit
         # A shape that was asleep fits on none of the other nodes.
-        among = EVERY_NODE if anywhere or not shape.one_chunk else self._freed
+        among = EVERY_NODE if anywhere or not shape.one_chunk else self._freed.nodes
         if among == EVERY_NODE and not starting.might_fit(cluster, shape, self._open_to(shape)):
             cluster.work += 5
+            self._failed |= bit
             self._index.awake &= ~bit
             return
         cluster.work += 20
@@ -218,32 +191,35 @@ class SchedulingPass:
             elif line.limit:
                 self._top_jobs.drop_outdated()
             else:
-                window = BackfillWindow(*map(min, window, availability.backfill_window()))
+                self._failed |= bit
+                windows += (availability.backfill_window(),)
                 if cluster.headroom.ready and starting.might_fit(cluster, shape):
                     self._kept_waiting = max(self._kept_waiting, line.order)
         self._index.awake &= ~bit
-        self._go_on(shape, window, anywhere)
+        self._go_on(shape, windows, anywhere)
 
     def _open_to(self, shape: Shape) -> int:
         """Returns the nodes that reservations leave open to the shape's shortest job."""
         windows = self._cluster.timeline.windows
         if not windows.by_name or shape.terms.reservation:
             return EVERY_NODE
-        return ~windows.closed(shape.terms, shape.shortest_s, self._now)
+        closed = windows.closed(shape.terms, shape.shortest_s, self._now)
+        return ~(closed if shape.gpu_milli else closed | windows.fully_kept())
 
     def _after_start(self, line: Line) -> None:
-        self._top_jobs.drop_outdated()
-        self._fitting, self._has_started = None, True
-        if line.entries:
-            learning.revise(self._cluster, line.job)
+        self._has_started = True
         if line.shape.gpu_milli:
             self.update_headroom()
+        self._freed.retry_later(self._failed)
+        self._top_jobs.drop_outdated()
+        if line.entries:
+            learning.revise(self._cluster, line.job)
 
-    def _go_on(self, shape: Shape, window: BackfillWindow, anywhere: bool) -> None:
-        if not shape.lines or shape.shortest_s > max(window):
+    def _go_on(self, shape: Shape, windows: _Windows, anywhere: bool) -> None:
+        if not shape.lines or (windows and shape.shortest_s > max(windows[-1])):
             return
-        if line := shape.first_within(window):
-            heapq.heappush(self._next_lines, (self._turn(line), line, window, anywhere))
+        if line := next(shape.lines_within(windows), None):
+            heapq.heappush(self._next_lines, (self._turn(line), line, windows, anywhere))
         else:
             self._index.set_shortest(shape, min([each.length[0] for each in shape.lines]))
             self._cluster.work += len(shape.lines) // 4

@@ -113,17 +113,18 @@ def find_placement(
             among &= ~top.full_nodes
             availability.in_the_way[top.reservation] = None
     if shape.cores <= cluster.free.cores:
+        offering = among & ~availability.fully_kept()
         crowded = (
             cluster.free.bits(interference.slowed_on(cluster, shape.kind)) if shape.kind else 0
         )
-        if crowded and (parts := _place(availability, among & ~crowded, preferred)):
+        if crowded and (parts := _place(availability, offering & ~crowded, preferred)):
             return Placement(parts)
         if shape.can_freeze and not shape.one_chunk:
             borrowing = copy.copy(availability)
             borrowing.borrows = True
-            if parts := _place(borrowing, among, preferred, one_node=True):
+            if parts := _place(borrowing, offering, preferred, one_node=True):
                 return Placement(parts)
-        if parts := _place(availability, among, preferred):
+        if parts := _place(availability, offering, preferred):
             return Placement(parts)
     if (
         shape.gpu_milli

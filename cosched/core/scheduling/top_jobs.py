@@ -11,7 +11,7 @@ from cosched.core.scheduling.preemption import preempt
 from cosched.core.scheduling.window_changes import is_shut_out
 from cosched.core.state.cluster import Cluster
 from cosched.core.state.reserved.windows import SHUT_OUT
-from cosched.core.state.shape import FIRST, LAST, Line, Order, Shape
+from cosched.core.state.shape import FIRST, LAST, Line, Order, Shape, just_after
 from cosched.core.state.timeline import Reservation
 from cosched.core.state.top_job import TopJob
 from cosched.model.prediction import MOST_SLIP_S
@@ -59,16 +59,29 @@ class TopJobs:
             [top.reservation.order for top in self._cluster.top_jobs.values()], default=FIRST
         )
 
-    def review_next(self, up_to: Order, *, inclusive: bool) -> bool:
-        """Reviews the next top job that is ahead of this place. Returns whether there was one."""
-        cluster, index = self._cluster, self._cluster.queue.index
+    def review_before(self, place: Order) -> bool:
+        """Reviews top jobs that are ahead of this place. Returns whether there was one.
+
+        It stops once there may be other jobs to try, and before it plans for another class.
+        """
+        cluster, queue, index = self._cluster, self._cluster.queue, self._cluster.queue.index
         if self._seen_changes != index.changes:
             self._seen_changes, self._unreviewed = index.changes, index.all
             reviewed = sum([index.by_class.get(job_class, 0) for job_class in self._classes])
             self._pass_over(reviewed | index.hopeless)
-        shape = self._next
-        if shape is None or shape.order > up_to or (shape.order == up_to and not inclusive):
-            return False
+        awake, has_reviewed = index.awake, False
+        while (shape := self._next) and shape.order < place:
+            top = cluster.top_jobs.get(shape.job_class)
+            if has_reviewed and not (top and top.line is shape.lines[0]):
+                break
+            self._review_first_of(shape)
+            has_reviewed = True
+            if queue.freed or index.awake != awake or self._seen_changes != index.changes:
+                break
+        return has_reviewed
+
+    def _review_first_of(self, shape: Shape) -> None:
+        cluster, index = self._cluster, self._cluster.queue.index
         line = shape.lines[0]
         cluster.work += 10
         if limit := cluster.over_limit(line.job, shape):
@@ -87,7 +100,6 @@ class TopJobs:
             # It must not block the jobs whose nodes are in service.
             index.hopeless |= 1 << shape.slot
             self._pass_over(index.hopeless)
-        return True
 
     def _pass_over(self, shapes: int) -> None:
         self._unreviewed &= ~shapes
@@ -118,11 +130,15 @@ class TopJobs:
         if reservation.start < self._now:
             reservation.end += self._now - reservation.start
             reservation.start = self._now
-        availability, free = self._availability(top), cluster.free
-        start = reservation.start
-        if availability.closed(start) & top.nodes or not availability.has_licenses(start):
+        free, start, timeline = cluster.free, reservation.start, cluster.timeline
+        if top.nodes and top.nodes & timeline.windows.closed(
+            shape.terms, top.line.length[1], start
+        ):
             return False
-        for name in cluster.timeline.changed:
+        if shape.terms.licenses and not self._availability(top).has_licenses(start):
+            return False
+        availability = None
+        for name in timeline.changed:
             holds = reservation.holds.get(name)
             if name not in free.node_resources:
                 if holds:
@@ -130,10 +146,11 @@ class TopJobs:
             elif holds or (not top.may_improve and free.is_among(name, shape.nodes)):
                 cluster.work += 6
                 then = cluster.nodes[name].free_at(reservation.start)
-                if holds and not availability.at(then, reservation.start).covers(holds):
-                    return False
                 top.may_improve |= bool(holds) or any(map(then.capacity, shape.request.groups))
                 if holds:
+                    availability = availability or self._availability(top)
+                    if not availability.at(then, start).covers(holds):
+                        return False
                     top.full_nodes &= ~free.bits([name])
         return True
 
@@ -161,7 +178,7 @@ class TopJobs:
         top.reservation, top.may_improve = new, False
         top.nodes = cluster.free.bits(new.holds) if cluster.timeline.windows.all else 0
         top.improve_at = now + _IMPROVE_EVERY_S * (cluster.work - work_before > _CHEAP_WORK)
-        after = (new.order[0], new.order[1] + 1)
+        after = just_after(new.order)
         top.full_nodes = cluster.free.bits(
             [name for name in new.holds if cluster.timeline.spare(name, new, now, after).cores <= 0]
         )

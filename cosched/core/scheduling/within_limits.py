@@ -44,9 +44,14 @@ def next_renewal(cluster: Cluster) -> float:
     return start_of(cluster.ledger.month + 1) if waits else math.inf
 
 
-def favour_guaranteed(cluster: Cluster) -> None:
-    """Moves the jobs that fit in an unused guarantee ahead of all others, and the rest back."""
-    guarantees, queue = cluster.ledger.guarantees, cluster.queue
+def favour_guaranteed(cluster: Cluster) -> bool:
+    """Moves the jobs that fit in an unused guarantee ahead of all others, and the rest back.
+
+    Returns whether it moved any.
+    """
+    guarantees, queue, moved = cluster.ledger.guarantees, cluster.queue, False
+    if not guarantees.changed:
+        return False
     considered: dict[Job, None] = {}
     while guarantees.changed:
         name = guarantees.changed.pop()
@@ -66,6 +71,8 @@ def favour_guaranteed(cluster: Cluster) -> None:
             unused[name] = unused.get(name, guarantees.unused(name)) - milli
         if fits != (entry.order[0] < usual[0] - _AHEAD_S / 2):
             queue.move(entry, (usual[0] - _AHEAD_S * fits, usual[1]))
+            moved = True
+    return moved
 
 
 def exceeded_by(cluster: Cluster, job: Job, shape: Shape, parts: Sequence[Part]) -> Reached | None:

@@ -398,6 +398,8 @@ class Cluster:
     def _publish(self, node: Node) -> None:
         self.touched[node] = None
         self.timeline.changed.add(node.record.name)
+        if node.record.name in self.timeline.windows.partial:
+            self.timeline.windows.changed.add(node.record.name)
         node.agreed = None
         if node.state == "up":
             self.free.put(node.resources)

@@ -58,6 +58,8 @@ class Queue:
         self.fillers: dict[Shape, bool] = {}
         # The nodes that have had more to offer since the last pass.
         self.freed: dict[str, None] = {}
+        # Those that a pass has begun on, each with the shapes that are yet to be tried there.
+        self.untried_on: dict[str, int] = {}
         # The lines that wait at each limit, and the limits under which less is now in use.
         self.limited: dict[object, dict[Line, None]] = {}
         self.eased: set[object] = set()
@@ -82,7 +84,8 @@ class Queue:
     @property
     def needs_pass(self) -> bool:
         """Whether a scheduling pass might start something."""
-        return bool(self.index.awake or self.freed or self.eased or self.releasing)
+        has_untried = self.index.awake or self.freed or self.untried_on
+        return bool(has_untried or self.eased or self.releasing)
 
     def lines(self) -> Iterator[Line]:
         """Yields every line, including those at a limit."""

@@ -1,6 +1,7 @@
 """The queue's groups of jobs: by what placement sees of them, and then by who they belong to."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
@@ -55,11 +56,8 @@ class BackfillWindow(NamedTuple):
     expected_s: float
     walltime_s: float
 
-    def holds(self, length: Length) -> bool:
-        return length[0] <= self.expected_s or length[1] <= self.walltime_s
-
-
-ANY_LENGTH = BackfillWindow(math.inf, math.inf)
+    def holds(self, line: "Line") -> bool:
+        return line.length[0] <= self.expected_s or line.length[1] <= self.walltime_s
 
 
 @dataclass(slots=True, eq=False)
@@ -151,8 +149,15 @@ class Shape:
         self.slot = -1
         self.shortest_s = math.inf
 
-    def first_within(self, window: BackfillWindow) -> Line | None:
-        return next((line for line in self.lines if window.holds(line.length)), None)
+    def lines_within(self, windows: Iterable[BackfillWindow]) -> Iterator[Line]:
+        lines = iter(self.lines)
+        for window in windows:
+            lines = filter(window.holds, lines)
+        return lines
+
+
+def just_after(order: Order) -> Order:
+    return order[0], order[1] + 1
 
 
 def key_of(job: Job, kind: JobKind | None, request: Request) -> ShapeKey:

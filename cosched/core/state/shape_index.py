@@ -13,13 +13,14 @@ from cosched.base.bitset import bitset
 from cosched.core.resources.amount_index import AmountIndex
 from cosched.core.resources.fragmentation import coarse
 from cosched.core.resources.free_resources import FreeResources
+from cosched.core.resources.node_index import EVERY_NODE
 from cosched.core.state.shape import BY_ORDER, Order, Shape
 
 _LONGEST_S = 1 << 60
 # With more, as when many jobs name their nodes, asking each would cost more than it saves.
 _MOST_NODE_SETS = 256
 # A block of more shapes than this is halved.
-_LARGEST_BLOCK = 128
+_LARGEST_BLOCK = 64
 # Up to this many shapes are compared sooner than they are found in their block.
 _FEW = 6
 
@@ -34,6 +35,8 @@ class ShapesInOrder:
         # No block is empty.
         self._blocks: list[list[Shape]] = []
         self._slots: list[int] = []
+        # The slots of the first block, of the first two, and so on, as far as is known.
+        self._slots_up_to: list[int] = []
         self.by_slot: dict[int, Shape] = {}
 
     def __iter__(self) -> Iterator[Shape]:
@@ -45,6 +48,7 @@ class ShapesInOrder:
             self._blocks, self._slots = [[shape]], [1 << shape.slot]
             return
         position = self._block_for(shape.order)
+        del self._slots_up_to[position:]
         insort(block := self._blocks[position], shape, key=BY_ORDER)
         self._slots[position] |= 1 << shape.slot
         if len(block) > _LARGEST_BLOCK:
@@ -56,19 +60,23 @@ class ShapesInOrder:
         block = self._blocks[position := self._block_for(shape.order)]
         del block[bisect_left(block, shape.order, key=BY_ORDER)], self.by_slot[shape.slot]
         self._slots[position] ^= 1 << shape.slot
+        del self._slots_up_to[position:]
         if not block:
             del self._blocks[position], self._slots[position]
 
     def first(self, among: int) -> Shape | None:
         """Returns the one of these shapes whose first job comes first."""
-        for position, slots in enumerate(self._slots if among else ()):
-            if found := slots & among:
-                if found.bit_count() <= _FEW:
-                    return min(self._few(found), key=BY_ORDER)
-                for shape in self._blocks[position]:
-                    if found >> shape.slot & 1:
-                        return shape
-        return None
+        up_to = self._slots_up_to
+        position = bisect_left(up_to, 1, key=among.__and__)
+        while position == len(up_to):
+            if position == len(self._slots):
+                return None
+            up_to.append(self._slots[position] | (up_to[-1] if up_to else 0))
+            position += not up_to[-1] & among
+        found = self._slots[position] & among
+        if found.bit_count() <= _FEW:
+            return min(self._few(found), key=BY_ORDER)
+        return next(shape for shape in self._blocks[position] if found >> shape.slot & 1)
 
     def _few(self, slots: int) -> Iterator[Shape]:
         while slots:
@@ -84,6 +92,8 @@ class ShapeIndex:
     def __init__(self) -> None:
         self.shapes = ShapesInOrder()
         self.all = self.with_gpus = self.with_licenses = self.with_reservation = self.large = 0
+        # The shapes of several chunks and no GPU.
+        self.wide = 0
         self.by_class: dict[object, int] = {}
         # The shapes to try on every node in the next pass.
         self.awake = 0
@@ -146,11 +156,15 @@ class ShapeIndex:
             bits &= self._gpus.at_least(-sum(free.gpu_milli.values()))
         return bits & ~self._alone if free.jobs else bits
 
-    def allowed_on(self, node: int) -> int:
-        """Returns the shapes that might be allowed on a node, which is given as a bitset."""
+    def allowed_on(self, node: int) -> list[tuple[int, int]]:
+        """Returns the sets of nodes that include this one, each with the shapes that use it."""
         if len(self._by_nodes) > _MOST_NODE_SETS:
-            return self.all
-        return sum([shapes for nodes, shapes in self._by_nodes.items() if nodes & node])
+            return [(EVERY_NODE, self.all)]
+        return [(nodes, shapes) for nodes, shapes in self._by_nodes.items() if nodes & node]
+
+    def least_memory_mib(self, among: int) -> int:
+        """Returns an amount that every chunk of these shapes needs."""
+        return -self._memory.most(among)
 
     def within_cores(self, cores: int) -> int:
         """Returns the shapes that might need no more cores than this, over all their nodes."""
@@ -168,6 +182,7 @@ class ShapeIndex:
         self.with_licenses ^= bit if shape.terms.licenses else 0
         self.with_reservation ^= bit if shape.terms.reservation else 0
         self.large ^= bit if shape.large else 0
+        self.wide ^= 0 if shape.gpu_milli or shape.one_chunk else bit
         self._alone ^= bit if shape.alone else 0
         if bits := self.by_class.pop(shape.job_class, 0) ^ bit:
             self.by_class[shape.job_class] = bits

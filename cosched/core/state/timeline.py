@@ -9,7 +9,7 @@ import bisect
 import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from cosched.core.resources.free_resources import FreeResources, Resources
@@ -60,6 +60,10 @@ class Reservation:
     # The allocations on its nodes that must end first, in that order.
     waits_for: Sequence[NodeAllocation] = ()
     licenses: Licenses = ()
+    # By node, the latest `Timeline.spare`, after the resources and reservations that it was for.
+    spares: dict[str, tuple[FreeResources, list["Reservation"], FreeResources]] = field(
+        default_factory=dict, init=False
+    )
 
     def binds(self, candidate: Candidate, start: float) -> bool:
         """Whether a job that starts then must leave these resources free."""
@@ -152,6 +156,7 @@ class Timeline:
     def release(self, reservation: Reservation) -> None:
         del self.reservations[reservation]
         self.with_licenses.pop(reservation, None)
+        reservation.spares.clear()
         for name in reservation.holds:
             self.by_node[name].remove(reservation)
             if not self.by_node[name]:
@@ -161,16 +166,17 @@ class Timeline:
     def spare(self, name: str, reservation: Reservation, now: float, order: Order) -> FreeResources:
         """What is left on a node as a reservation starts, for a job at this place in the queue."""
         at = max(now, reservation.start)
-        free = self._nodes[name].free_at(at, by_walltimes=reservation.firm)
-        others = self.by_node[name]
-        self.visits += len(others)
-        return free.minus(
-            [
-                each.holds[name]
-                for each in others
-                if each.start <= at < each.end and each.order < order
-            ]
+        free, others = (
+            self._nodes[name].free_at(at, by_walltimes=reservation.firm),
+            self.by_node[name],
         )
+        self.visits += len(others)
+        holding = [each for each in others if each.start <= at < each.end and each.order < order]
+        known = reservation.spares.get(name)
+        if known is None or known[0] is not free or known[1] != holding:
+            left = free.minus([each.holds[name] for each in holding])
+            known = reservation.spares[name] = free, holding, left
+        return known[2]
 
     def spares(
         self, name: str, candidate: Candidate, start: float

@@ -90,6 +90,9 @@ class Windows:
         self._node_ends: dict[str, float] = {}
         # By node, the latest `offer`, with the resources, openings and time that it was for.
         self._offers: dict[str, tuple[FreeResources, list[Opening], float, FreeResources]] = {}
+        # The nodes of `partial` that have changed since `fully_kept` last looked at them.
+        self.changed: set[str] = set()
+        self._fully_kept = 0
         self._periods: list[_Period] = []
         self._untils: list[float] = []
         # The time of the latest pass, and that at which the first period begins.
@@ -113,6 +116,7 @@ class Windows:
         self.all += (Window(None, self._index.bits([n]), at) for n, at in self._node_ends.items())
         self.installed = self._index.bits(self._nodes) if self.all else 0
         self.partial_nodes = self._index.bits(self.partial)
+        self.changed, self._fully_kept = set(self.partial), 0
         self.fitting.clear()
         self._periods, self._untils, self._since = [], [], self.now
         if self.all or had_some:
@@ -135,6 +139,7 @@ class Windows:
         passed = bisect_right(self._untils, now) if now >= self._since else len(self._untils)
         del self._periods[:passed], self._untils[:passed]
         self._since = now
+        self.changed.update(self.partial)
         self.next_change = self._period(now).until
         return True
 
@@ -236,6 +241,17 @@ class Windows:
         if is_usual:
             self._offers[free.node] = asked, binding, start, free
         return free
+
+    def fully_kept(self) -> int:
+        """Returns the nodes whose free cores are all kept by reservations that are open."""
+        if self.changed:
+            up = self._index.node_resources
+            with_cores = self.changed & self._index.with_cores.keys()
+            kept = [n for n in with_cores if self.offer(up[n], OUTSIDE, 1, self.now).cores <= 0]
+            self._fully_kept &= ~self._index.bits(self.changed)
+            self._fully_kept |= self._index.bits(kept)
+            self.changed.clear()
+        return self._fully_kept
 
     def cores_kept(self, name: str, now: float) -> list[tuple[int, float, float]]:
         """Returns the cores that frozen jobs cannot count on, each with a start and an end.
