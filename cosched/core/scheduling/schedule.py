@@ -33,7 +33,7 @@ def schedule(cluster: Cluster, now: float) -> None:
     if cluster.switch_waits:
         switches.end_waits(cluster, now)
     separate_jobs.keep_apart(cluster, now)
-    if not 0 < cluster.reviewed_at + _REVIEW_EVERY_S - now <= _REVIEW_EVERY_S:
+    if not cluster.reviewed_at <= now < cluster.reviewed_at + _REVIEW_EVERY_S:
         cluster.reviewed_at = now
         queue.freed.update(dict.fromkeys(_lending_nodes(cluster)))
 

@@ -187,7 +187,9 @@ class TopJobs:
         if not (no_looser and new.end >= old.end and new.licenses == old.licenses):
             self._offer_licenses(old)
         for name, holds in old.holds.items():
-            if not (no_looser and new.holds.get(name) == holds):
+            # An earlier end leaves more beside a reservation that starts later.
+            makes_room = new.end < old.end and len(cluster.timeline.by_node.get(name, ())) > 1
+            if makes_room or not (no_looser and new.holds.get(name) == holds):
                 cluster.queue.freed[name] = None
         if new.start <= now and not new.waits_for:
             cluster.queue.wake(shape)

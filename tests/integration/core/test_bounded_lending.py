@@ -143,7 +143,8 @@ def check_seed(seed):
 def test_no_job_is_frozen_for_longer_than_max_frozen():
     reached = Counter()
     # In seed 1066, a GPU job wants the cores of a borrower that is in its grace period.
-    for seed in [*range(200), 1066]:
+    # In seed 796, a start frees headroom for a job that the pass has already tried.
+    for seed in [*range(200), 796, 1066]:
         reached.update(check_seed(seed))
     assert len(reached) == 6
     assert min(reached.values()) >= 3, reached

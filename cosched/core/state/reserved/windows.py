@@ -226,7 +226,7 @@ class Windows:
             return known[3]
         asked = free
         for at in {max(start, each.start) for each in binding}:
-            spare = node.free_at(at, by_walltimes=True) if at > start else free
+            spare = node.free_at(at, by_walltimes=True) if at > start else asked
             for each in binding:
                 if each.start <= at < each.end:
                     cores, memory_mib, gpu_milli = self._unused(each.window, node, at)
