@@ -68,7 +68,7 @@ class Leader:
 
     def turn(self) -> bool:
         more = self.server.turn()
-        if pause_ms := 0 if more else self.server.batch_delay_ms:
+        if pause_ms := 0 if more else self.server.pacing.wait_ms:
             self._next_command.poll(pause_ms)
         return more or bool(pause_ms)
 

@@ -37,6 +37,7 @@ from cosched_daemon.elastic.plugin import Elastic
 from cosched_daemon.heap import gc_paused
 from cosched_daemon.log import audit
 from cosched_daemon.log.rate_limit import LogRateLimit
+from cosched_daemon.pacing import Pacing
 from cosched_daemon.plugins.energy import EnergyForecasts
 from cosched_daemon.plugins.feed import Feed
 from cosched_daemon.plugins.key_use import KeyUse
@@ -95,11 +96,6 @@ _BUG = "the daemon has hit a bug, which its log describes"
 # end, and leave no turn in which to cancel a job that trips a bug.
 _PAUSE_TICKS = 4
 _UNANSWERED = Reply()
-# A program that submits in a loop sends its next job within this time. Delaying agents' messages
-# that long lets them share that job's commit, instead of holding it up with one of their own.
-_NEXT_SUBMIT_MS = 1
-# On a large cluster, reports are batched: waking for each would cost more than handling it.
-_NODES_PER_MS, _MAX_BATCH_DELAY_MS, _FULL_BATCH = 400, 5, 50
 
 
 class _Incoming(NamedTuple):
@@ -128,8 +124,7 @@ class Server:
         """`config` is the file that a reload reads."""
         self.settings = settings
         self.rebuilds = 0
-        # How long to let agents' messages accumulate after this turn, unless a command calls.
-        self.batch_delay_ms = 0
+        self.pacing = Pacing()
         self._config = config
         self._store = store
         self._router = router
@@ -164,10 +159,9 @@ class Server:
             self._cluster, self._store, self.settings, self._quota, self._sessions, self._host.hook
         )
         handled: list[_Handled] = []
-        self.batch_delay_ms = 0
         try:
-            self._receive_from_peers(now)
-            self._receive_from_commands()
+            received = self._receive_from_peers(now), self._receive_from_commands()
+            self.pacing.received(*received, len(self._sessions.by_node), now)
             self._receive_groups()
             self._receive_from_hooks()
             for incoming in self._calls.take():
@@ -187,16 +181,13 @@ class Server:
         needs_pass = has_work and not self._paused_ticks
         return needs_pass or bool(self._calls or self._reads)
 
-    def _receive_from_peers(self, now: float) -> None:
-        """Take messages from agents and gateways.
+    def _receive_from_peers(self, now: float) -> list[link.Upward]:
+        """Take messages from agents and gateways, and return them.
 
         Relayed calls are queued first, so that a bug in an agent's message loses none of them.
         """
         self._sessions.connections_closed(self._router.closed_connections())
         messages = self._router.receive()
-        if 0 < len(messages) < _FULL_BATCH and not any(type(m) is link.Relay for _, m in messages):
-            nodes = len(self._sessions.by_node)
-            self.batch_delay_ms = min(nodes // _NODES_PER_MS, _MAX_BATCH_DELAY_MS)
         for sender, message in messages:
             if isinstance(message, link.Relay):
                 asker = RemoteAsker(self._router, sender.route, message.ticket)
@@ -204,10 +195,14 @@ class Server:
         for sender, message in messages:
             if not isinstance(message, link.Relay):
                 self._sessions.receive(sender, message, now)
+        return [message for _, message in messages]
 
-    def _receive_from_commands(self) -> None:
-        for connection, data in self._local.receive():
+    def _receive_from_commands(self) -> int:
+        """Queue the calls from the daemon's own socket, and return how many there were."""
+        received = self._local.receive()
+        for connection, data in received:
             self._admit(connection, connection.user, None, data)
+        return len(received)
 
     def _receive_groups(self) -> None:
         """Take users' groups from the name service, and repeat the calls that waited for them."""
@@ -344,7 +339,7 @@ class Server:
                 entry.succeeded(self._refusals)
             incoming.asker.reply(outcome)
             if entry.action == "submit" and incoming.via is None:
-                self.batch_delay_ms = max(self.batch_delay_ms, _NEXT_SUBMIT_MS)
+                self.pacing.submitted()
 
     def _follow_up(self, effects: Effects, now: float) -> None:
         """Pass the committed changes to waiters, plugins, mail, quotas and the log."""
