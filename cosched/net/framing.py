@@ -17,9 +17,11 @@ _CREDENTIALS = struct.Struct("iII")
 _MAX_ADDRESS_BYTES = 107
 
 
-def frame(message: object) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return HEADER.pack(len(body)) + body
+def frame(message: object) -> bytearray:
+    """Encode in place, since an answer may be tens of megabytes."""
+    msgspec.msgpack.Encoder().encode_into(message, data := bytearray(HEADER.size), HEADER.size)
+    HEADER.pack_into(data, 0, len(data) - HEADER.size)
+    return data
 
 
 @contextmanager

@@ -58,6 +58,7 @@ class Recheck:
         work = 0
         while self._left and work < _WORK_A_TURN:
             job = cluster.jobs.get(self._left.popitem()[0])
+            self._left = self._left or {}  # An emptied dict keeps its largest size.
             work += 1
             if not job:
                 continue

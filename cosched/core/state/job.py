@@ -5,6 +5,7 @@ An array's tasks are bits until they start, so a waiting task costs no record.
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Protocol
 
 from cosched.base.bitset import bitset
@@ -111,7 +112,7 @@ class Job(TaskSets):
 
     def _forget_runs(self) -> None:
         # The runtime that the scheduler goes by, and whether backfill may too: see `learning`.
-        self.expected_s = USUAL_SHARE * (self.spec.walltime_s or UNKNOWN_WALLTIME_S)
+        self.expected_s = _usual_s(self.spec.walltime_s)
         self.trusted = False
 
     @property
@@ -134,10 +135,7 @@ class Job(TaskSets):
 
     @property
     def length(self) -> Length:
-        if not (walltime_s := self.spec.walltime_s):
-            return self.expected_s if self.trusted else math.inf, math.inf
-        expected_s = max(self.expected_s, walltime_s - MOST_OVERRUN_S)
-        return expected_s if self.trusted else walltime_s, walltime_s
+        return _length(self.expected_s if self.trusted else None, self.spec.walltime_s)
 
     @property
     def latest_start(self) -> float:
@@ -193,6 +191,21 @@ class Job(TaskSets):
     def next_to_start(self) -> JobId | None:
         index = self.first_ready() if self.startable_count() else None
         return None if index is None else self.task_id(index)
+
+
+# These two are cached so that the jobs of a long queue share the results' memory.
+@lru_cache(maxsize=1024)
+def _usual_s(walltime_s: int | None) -> float:
+    return USUAL_SHARE * (walltime_s or UNKNOWN_WALLTIME_S)
+
+
+@lru_cache(maxsize=1024)
+def _length(trusted_s: float | None, walltime_s: int | None) -> Length:
+    if trusted_s is None:
+        return walltime_s or math.inf, walltime_s or math.inf
+    if not walltime_s:
+        return trusted_s, math.inf
+    return max(trusted_s, walltime_s - MOST_OVERRUN_S), walltime_s
 
 
 def fill_obstacle(spec: JobSpec) -> str | None:

@@ -3,8 +3,8 @@
 from cosched.core.state.job import Job
 from cosched.core.state.limits.ledger import Ledger
 
-# Most jobs are one pending task, and share this.
-_ONE_PENDING = 1, 0, 0, 0
+# Most jobs are one pending or running task, and share one of these.
+_USUAL = {each: each for each in ((1, 0, 0, 0), (0, 0, 1, 0))}
 
 
 class TaskCounts:
@@ -20,7 +20,7 @@ class TaskCounts:
         held = job.waiting_count if job.record.held_by else job.held_count
         pending = job.waiting_count - held
         counts = pending, held, job.running, pending if job.may_fill else 0
-        before, job.counted = job.counted, _ONE_PENDING if counts == _ONE_PENDING else counts
+        before, job.counted = job.counted, _USUAL.get(counts, counts)
         self.pending += pending - before[0]
         self.held += held - before[1]
         self.running += counts[2] - before[2]

@@ -72,10 +72,12 @@ class Session:
         return {} if self.is_stale else self._job_usage
 
     def keep(self, report: link.Report) -> None:
-        """Keep a report. Equal ids stay the old objects, which spares the cycle collector."""
+        """Keep a report. Equal ids stay one object, which spares memory and the collector."""
         report, inventory = validate.without_bad_measurements(report), self.report.inventory
         if report.inventory != inventory:
             inventory = report.inventory
+            live = dict(report.job_usage)
+            self._job_usage = {each: live[each] for each, _ in inventory.live if each in live}
         self._job_usage.update(report.job_usage)
         if len(self._job_usage) != len(report.job_usage):
             self._job_usage = dict(report.job_usage)

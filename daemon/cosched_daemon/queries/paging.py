@@ -1,5 +1,6 @@
 """Splits large replies into time slices and pages, so that no query stalls the daemon's loop."""
 
+import struct
 import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
@@ -15,7 +16,9 @@ T = TypeVar("T")
 
 # An unfinished reply. Each step works for one slice, and the state may change between steps.
 Work = Iterator[None]
-_encode = msgspec.msgpack.Encoder().encode
+_ENCODER = msgspec.msgpack.Encoder()
+# How MessagePack begins a list: a type, and the number of items.
+_LIST_HEAD, _LIST_TYPE = struct.Struct("!BI"), 0xDD
 
 
 def time_sliced(items: Iterable[T]) -> Iterator[T]:
@@ -29,6 +32,21 @@ def time_sliced(items: Iterable[T]) -> Iterator[T]:
             return
 
 
+class EncodedList:
+    """Encodes a list item by item into one buffer, whose memory is given back when it is freed."""
+
+    def __init__(self) -> None:
+        self._buffer, self._count = bytearray(_LIST_HEAD.size), 0
+
+    def add(self, item: object) -> None:
+        _ENCODER.encode_into(item, self._buffer, -1)
+        self._count += 1
+
+    def whole(self) -> Raw:
+        _LIST_HEAD.pack_into(self._buffer, 0, _LIST_TYPE, self._count)
+        return Raw(self._buffer)
+
+
 class Page:
     """Collects encoded items, up to the size limit of one message."""
 
@@ -38,7 +56,7 @@ class Page:
 
     def add(self, item: object) -> bool:
         """Returns False if the page is full. The first item always fits."""
-        self._bytes += len(encoded := _encode(item))
+        self._bytes += len(encoded := _ENCODER.encode(item))
         if self.items and self._bytes > MAX_MESSAGE_BYTES:
             return False
         self.items.append(Raw(encoded))

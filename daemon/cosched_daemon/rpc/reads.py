@@ -3,8 +3,6 @@
 import time
 from collections.abc import Generator
 
-from msgspec import Raw
-from msgspec.msgpack import encode
 from msgspec.structs import asdict, replace
 
 from cosched.base import __version__
@@ -19,7 +17,7 @@ from cosched_daemon.queries import listings
 from cosched_daemon.queries.account_views import accounts_view
 from cosched_daemon.queries.job_views import JobViews
 from cosched_daemon.queries.node_views import ClusterViewBuilder
-from cosched_daemon.queries.paging import Page, Work, time_sliced
+from cosched_daemon.queries.paging import EncodedList, Page, Work, time_sliced
 from cosched_daemon.queries.privacy import confined_to, node_seen_by
 from cosched_daemon.queries.reservation_views import license_views, reservation_views
 from cosched_daemon.queries.site_view import site_view
@@ -41,7 +39,8 @@ def answer(host: Host, call: calls.Query, caller: Caller, asker: Asker) -> Work:
                 raise DeniedError("this site shows another user's use only to administrators")
             value = accounts_view(host.cluster, call, host.settings.admins, time.time())
         case calls.Status():
-            value = yield from _status(host, call, caller)
+            asker.reply((yield from _status(host, call, caller)))
+            return
         case calls.ShowJobs():
             page = Page()
             while not _show_more(host.views(caller, time.time()), call, page):
@@ -59,13 +58,13 @@ def answer(host: Host, call: calls.Query, caller: Caller, asker: Asker) -> Work:
     asker.reply(Reply.of(value))
 
 
-def _status(host: Host, call: calls.Status, caller: Caller) -> Generator[None, None, object]:
+def _status(host: Host, call: calls.Status, caller: Caller) -> Generator[None, None, Reply]:
     """Encode each node at once, since all their views would take several times the memory."""
-    builder, nodes = ClusterViewBuilder(host.cluster, call.nodes, time.time()), []
+    builder, nodes = ClusterViewBuilder(host.cluster, call.nodes, time.time()), EncodedList()
     viewer = confined_to(host.settings, caller)
     while True:
         for node in builder.next_nodes(host.cluster, host.sessions.by_node, host.sessions.refusals):
-            nodes.append(Raw(encode(node_seen_by(node, viewer) if viewer else node)))
+            nodes.add(node_seen_by(node, viewer) if viewer else node)
         if builder.done:
             break
         yield
@@ -74,7 +73,7 @@ def _status(host: Host, call: calls.Status, caller: Caller) -> Generator[None, N
         licenses=license_views(host.cluster),
         reservations=reservation_views(host.cluster, time.time()),
     )
-    return asdict(view) | {"nodes": nodes}
+    return Reply.of(asdict(view) | {"nodes": nodes.whole()})
 
 
 def _show_more(views: JobViews, call: calls.ShowJobs, page: Page) -> bool:
