@@ -52,10 +52,10 @@ class Dialer:
             self._idle.append(connection)
         return connection is not None
 
-    def exchange(self, request: bytes, timeout_s: float) -> bytearray:
+    def exchange(self, request: bytearray, timeout_s: float) -> bytearray:
         return self._send(self._idle_connection() or self._connect(), request, timeout_s)()
 
-    def send_ahead(self, request: bytes) -> Callable[[], bytearray] | None:
+    def send_ahead(self, request: bytearray) -> Callable[[], bytearray] | None:
         """Send on an open connection, if any. Return a function that waits for the answer."""
         connection = self._idle_connection()
         return self._send(connection, request, TIMEOUT_S) if connection else None
@@ -64,7 +64,7 @@ class Dialer:
         self._idle.clear()
 
     def _send(
-        self, connection: _Connection, request: bytes, timeout_s: float
+        self, connection: _Connection, request: bytearray, timeout_s: float
     ) -> Callable[[], bytearray]:
         def receive() -> bytearray:
             with self._closed_on_failure(connection):

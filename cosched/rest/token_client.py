@@ -20,11 +20,11 @@ class _TokenDialer(Dialer):
         super().__init__(path)
         self._token = token
 
-    def exchange(self, request: bytes, timeout_s: float) -> bytearray:
+    def exchange(self, request: bytearray, timeout_s: float) -> bytearray:
         return super().exchange(self._wrapped(request), timeout_s)
 
-    def send_ahead(self, request: bytes) -> Callable[[], bytearray] | None:
+    def send_ahead(self, request: bytearray) -> Callable[[], bytearray] | None:
         return super().send_ahead(self._wrapped(request))
 
-    def _wrapped(self, request: bytes) -> bytes:
-        return frame(WithToken(self._token, request[HEADER.size :]))
+    def _wrapped(self, request: bytearray) -> bytearray:
+        return frame(WithToken(self._token, bytes(request[HEADER.size :])))
