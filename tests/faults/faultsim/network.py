@@ -24,6 +24,8 @@ class Cable:
         self.timeline, self.head, self.peer = timeline, head, peer
         # How many partitions hold back each direction.
         self.cuts = {"up": 0, "down": 0}
+        # How many messages have been dropped or long delayed.
+        self.losses = 0
         self._latest = {"up": 0.0, "down": 0.0}
 
     def carry(self, direction, message, arrive, *arguments):
@@ -38,10 +40,13 @@ class Cable:
             timeline.reached["roster"] += 1
         if self.cuts[direction]:
             timeline.note("message lost to a partition", name, message)
-        elif not timeline.strikes("message dropped", name, message):
+        elif timeline.strikes("message dropped", name, message):
+            self.losses += 1
+        else:
             at = max(self._latest[direction], timeline.now + 0.002 * timeline.rng.random())
             self._latest[direction] = at + 1e-6
             if timeline.strikes("message delayed", name, message):
+                self.losses += 1
                 timeline.within(_LONGEST_DELAY_S, arrive, data, *arguments)
             elif timeline.strikes("message reordered", name, message):
                 timeline.within(0.05, arrive, data, *arguments)

@@ -55,6 +55,7 @@ ONCE_FAILED = {
     3634: "another wait for a license",
     3642: "a node is set down just after it hangs",
     4712: "another top job after a filler's review",
+    16700: "a node's hellos are dropped until a permit has run out",
 }
 
 

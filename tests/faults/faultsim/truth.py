@@ -64,6 +64,8 @@ class Truth:
         self._last_attempts, self._own_shares = set(), set()
         # Nodes that have been out of the daemon's reach, or been set down.
         self.given_up = set()
+        # The names of those that are stored as silent.
+        self._silent = set()
         # For each cancel that was confirmed, the attempts that there had been by then.
         self._cancels = defaultdict(list)
 
@@ -88,7 +90,12 @@ class Truth:
             require(record.spec.comment != "forbidden", 6, "a stranger altered job {}", number)
             may_be_held = job.spec.hold or ("hold", None) in job.asked
             require(may_be_held or not record.held_by, 6, "a stranger held job {}", number)
+        for name, record in effects.nodes.items():
+            self._silent.discard(name)
+            if record and record.last_word_at is not None:
+                self._silent.add(name)
         for task in effects.tasks.values():
+            self._note_write_offs(task)
             self._timeline.trace("stored", task.attempt, task.state, task.verdict, task.reason)
             self._stored[task.id] = task.attempts, frozenset(task.occupied)
             if task.node_faults > self._losses[task.id]:
@@ -112,6 +119,13 @@ class Truth:
         for node in self.nodes.values() if effects.tasks else ():
             for processes in node.processes.values():
                 self._check_still_held(processes)
+
+    def _note_write_offs(self, task):
+        """Messages that are lost one after another put a node out of reach, as a partition does."""
+        _, occupied = self._stored.get(task.id, (0, frozenset()))
+        for name in (occupied - task.occupied) & self._silent:
+            if self.nodes[name].cable.losses >= 2:
+                self.given_up.add(self.nodes[name])
 
     def _was_suspended(self, task_id):
         """A suspension lifts the job's own bound on frozen time, and no other job's."""
