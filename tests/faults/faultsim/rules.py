@@ -17,7 +17,7 @@ _OPENS, _CLOSES = EPOCH + 6, EPOCH + 8
 
 
 # A job whose script has ended, and whose other nodes are being cleared, no longer counts as one.
-_Running = namedtuple("_Running", "attempt spec held has_script")
+_Running = namedtuple("_Running", "attempt spec held has_script walltime_s")
 
 
 class Rules:
@@ -60,12 +60,14 @@ class Rules:
             before = self._running.pop(task.id, None)
             if task.state is State.RUNNING:
                 spec, has_script = self._specs[task.id.job], task.shares[0].node in task.occupied
-                self._running[task.id] = _Running(task.attempt, spec, _held(task), has_script)
+                self._running[task.id] = _Running(
+                    task.attempt, spec, _held(task), has_script, task.walltime_s(spec)
+                )
                 started += [task] if not before or before.attempt != task.attempt else []
             elif task.state is State.COMPLETED and before and before.spec.account:
                 ran_s = task.ended_at - task.started_at - task.frozen_s
                 if len(task.shares) == 1:
-                    self._billed_s[task.attempt] = before.held * min(ran_s, before.spec.walltime_s)
+                    self._billed_s[task.attempt] = before.held * min(ran_s, before.walltime_s)
         for task in started:
             self._check(task, self._specs[task.id.job])
 
@@ -83,7 +85,7 @@ class Rules:
             charged = [each for each in running if each.spec.account]
             jobs = sum(each.has_script for each in charged)
             require(jobs <= _MOST_JOBS, "limit", "{} jobs run", jobs)
-            spent_s = self._billed_s.total() + sum(e.held * e.spec.walltime_s for e in charged)
+            spent_s = self._billed_s.total() + sum(e.held * e.walltime_s for e in charged)
             require(spent_s <= self._budget_s + 0.01, "budget", "{} s are spent", spent_s)
 
 

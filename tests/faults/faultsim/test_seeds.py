@@ -56,6 +56,7 @@ ONCE_FAILED = {
     3642: "a node is set down just after it hangs",
     4712: "another top job after a filler's review",
     16700: "a node's hellos are dropped until a permit has run out",
+    20226: "one task's walltime is shortened under a budget",
 }
 
 
