@@ -42,9 +42,7 @@ def cores_back_soon(cluster: Cluster, node: Node, now: float) -> int:
     most_s = cluster.policy.max_frozen_s - cluster.grace_s
     if cluster.headroom.typical_walltime_s <= most_s:
         return len(node.cores)
-    allocs = node.allocs.values()
-    ending = sum([len(alloc.held_cores) for alloc in allocs if alloc.ends_at <= now + most_s])
-    return max(0, ending - sum([len(alloc.share.cores) for alloc in allocs if alloc.awaits_thaw]))
+    return node.cores_freed_by(now + most_s)
 
 
 def borrowers(node: Node, priority: int) -> list[NodeAllocation]:

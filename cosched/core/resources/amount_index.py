@@ -2,6 +2,8 @@
 
 from bisect import bisect_left
 
+_NO_PIECES = 1, 0, 0
+
 
 class AmountIndex:
     """Bitsets of things, by their amount of one resource."""
@@ -12,6 +14,8 @@ class AmountIndex:
         self._things: list[int] = []
         # By position in those lists.
         self._at_least: dict[int, int] = {}
+        # The latest call of `pieces`, and its answer. A try asks the same several times.
+        self._pieces = _NO_PIECES
 
     def flip(self, amount: int, bit: int) -> None:
         """Adds a thing at this amount, or removes it if it is there."""
@@ -25,6 +29,7 @@ class AmountIndex:
         else:
             things[position] ^= bit
         self._at_least.clear()
+        self._pieces = _NO_PIECES
 
     def at_least(self, amount: float) -> int:
         position = bisect_left(self._amounts, amount)
@@ -45,4 +50,7 @@ class AmountIndex:
 
     def pieces(self, among: int, size: int) -> int:
         """Counts how many pieces of this size those things hold."""
-        return sum([n // size * (on & among).bit_count() for n, on in self.each_from(size)])
+        if self._pieces[:2] != (size, among):
+            counts = [n // size * (on & among).bit_count() for n, on in self.each_from(size)]
+            self._pieces = size, among, sum(counts)
+        return self._pieces[2]

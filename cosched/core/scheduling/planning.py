@@ -33,6 +33,8 @@ from cosched.core.state.timeline import FOREVER_S, Ending, Reservation
 _RETRY_SHARE = 1 / 8
 # The nodes that a window's end opens are looked at in batches, of this many more than are needed.
 _OPENED_AT_ONCE = 32
+# Of jobs that end together, as an array's tasks do, it counts this many before each try.
+_ENDED_AT_ONCE = 500
 # In a cluster of more nodes, it pays to pick out the endings of a job that may use few of them.
 _MANY_NODES = 500
 
@@ -115,12 +117,14 @@ class _Search:
             self._count(resources.node, self._begin(resources.node))
         known, ended, cores = self._sums, self._ended, group.cores
         meets_windows = self._availability.meets_windows
+        try_after = _ENDED_AT_ONCE
         for event_at, _, entry in events:
-            if event_at > at:
+            if event_at > at or len(ended) >= try_after:
+                try_after = len(ended) + _ENDED_AT_ONCE
                 enough = self._chunks >= group.count and len(ended) >= self._retry_after
                 if (enough or self._opened) and (found := self._reservation(at)):
                     return found
-                at = event_at
+                at = max(at, event_at)
                 if meets_windows:
                     self._follow_windows(at)
             if self._lacks_license:

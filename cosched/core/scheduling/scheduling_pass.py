@@ -172,7 +172,8 @@ class SchedulingPass:
             self._failed |= bit
             self._index.awake &= ~bit
             return
-        cluster.work += 20
+        # A try takes some dozens of operations on bitsets of nodes.
+        cluster.work += 30 + len(cluster.nodes) // 400
         if limit := cluster.over_limit(line.job, shape):
             queue.hold_back(line, limit.key)
             self._top_jobs.drop_outdated()

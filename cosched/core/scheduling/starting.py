@@ -231,7 +231,7 @@ def _place(
 
     def offer(resources: FreeResources) -> FreeResources:
         if resources.node not in offers:
-            cluster.work += 4
+            cluster.work += 8
             offers[resources.node] = availability.at_once(resources)
         return offers[resources.node]
 

@@ -212,6 +212,7 @@ class Node:
         # Its latest whole inventory, if that needed no orders and nothing here has changed since.
         self.agreed: Inventory | None = None
         self._busy_until: float | None = None
+        self._freed_by: tuple[float, int] | None = None
         self.recount()
 
     @property
@@ -280,6 +281,15 @@ class Node:
             self._future[at, by_walltimes] = free
         return free
 
+    def cores_freed_by(self, at: float) -> int:
+        """Returns the cores that walltimes free by then, less those that frozen jobs wait for."""
+        if self._freed_by is None or self._freed_by[0] != at:
+            allocs = self.allocs.values()
+            ending = sum([len(alloc.held_cores) for alloc in allocs if alloc.ends_at <= at])
+            owed = sum([len(alloc.share.cores) for alloc in allocs if alloc.awaits_thaw])
+            self._freed_by = at, max(0, ending - owed)
+        return self._freed_by[1]
+
     @property
     def busy_until(self) -> float:
         """When the last of its jobs is expected to end."""
@@ -290,12 +300,12 @@ class Node:
     def forget_future(self) -> None:
         """Call when an allocation's end has changed."""
         self._future.clear()
-        self._busy_until = None
+        self._busy_until = self._freed_by = None
 
     def recount(self) -> None:
         """Rebuilds the free resources, since a share may name hardware that the node has lost."""
         self._future: dict[tuple[float, bool], FreeResources] = {}
-        self._busy_until = None
+        self._busy_until = self._freed_by = None
         hardware = self.record.hardware
         self.topology = Topology(hardware)
         _, self.cores = shared_cores(hardware.cores)

@@ -17,6 +17,8 @@ from cosched.core.resources.node_index import EVERY_NODE
 from cosched.core.state.shape import BY_ORDER, Order, Shape
 
 _LONGEST_S = 1 << 60
+# A difference of two times may be too short by less than this.
+_ROUNDING_S = 1e-3
 # With more, as when many jobs name their nodes, asking each would cost more than it saves.
 _MOST_NODE_SETS = 256
 # A block of more shapes than this is halved.
@@ -172,7 +174,7 @@ class ShapeIndex:
 
     def ending_within(self, seconds: float) -> int:
         """Returns the shapes that might have a job as short as this."""
-        return self._shortest.at_least(-seconds)
+        return self._shortest.at_least(-seconds - _ROUNDING_S)
 
     def _flip(self, shape: Shape) -> None:
         bit, groups = 1 << shape.slot, shape.request.groups

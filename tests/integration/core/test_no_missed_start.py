@@ -53,9 +53,12 @@ class Checked(Simulation):
 
 
 @pytest.mark.parametrize("work", [schedule.WORK_PER_STAGE, 100])
-@pytest.mark.parametrize("seed", [0, 1, 2, 50, 81])
+@pytest.mark.parametrize("seed", [0, 1, 50, 81, 113])
 def test_no_job_that_could_start_is_left_waiting(seed, work, monkeypatch):
-    """In seed 50 two reservations keep parts of a node, and in 81 a planned start moves up."""
+    """In seed 50 two reservations keep parts of a node, and in 81 a planned start moves up.
+
+    In 113 a job would end just as a planned one starts.
+    """
     monkeypatch.setattr(schedule, "WORK_PER_STAGE", work)
     rng = random.Random(seed)
     policy = Policy(cores_per_gpu=rng.choice([None, 2]), reservations=some_reservations(rng))
