@@ -69,6 +69,13 @@ def freeze_left_s(cluster: Cluster, alloc: NodeAllocation, now: float) -> float:
     return cluster.policy.max_frozen_s - cluster.grace_s - alloc.task.frozen_for(now)
 
 
+def frees_no_cores_by(cluster: Cluster, name: str, at: float) -> bool:
+    """Whether no walltime or reservation on the node can end by then. It is quick."""
+    timeline = cluster.timeline
+    reserved = name in timeline.by_node or name in timeline.windows.partial
+    return not reserved and cluster.nodes[name].first_walltime_end > at
+
+
 def plan_returns(
     cluster: Cluster,
     node: Node,

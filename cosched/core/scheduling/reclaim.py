@@ -7,7 +7,7 @@ even share of the node. Each borrower must get a return within what is left of `
 from collections.abc import Iterator
 
 from cosched.core.execution import lending
-from cosched.core.execution.returns import plan_returns
+from cosched.core.execution.returns import frees_no_cores_by, plan_returns
 from cosched.core.resources.free_resources import FreeResources
 from cosched.core.resources.placement import Part, ease, in_order, place
 from cosched.core.scheduling.availability import Availability
@@ -37,9 +37,15 @@ def place_by_reclaiming(
     others = free.with_cores.values() if shape.request.groups[1:] else ()
     offers = {e.node: availability.at_once(e) for e in others if free.is_among(e.node, among)}
     steps: list[_Step] = []
+    # A job that outlasts any freeze can take cores only where others come free for the borrower.
+    latest = availability.now + cluster.policy.max_frozen_s - cluster.grace_s
+    outlasts = availability.now + availability.candidate.length[1] > latest
     for compared, resources in enumerate(free.resources_of(able)):
         if compared >= _MOST_NODES_COMPARED and len(steps) >= 2 * group.count:
             break
+        is_short = outlasts and resources.cores < group.cores
+        if is_short and frees_no_cores_by(cluster, resources.node, latest):
+            continue
         offers[resources.node] = availability.at_once(resources)
         if resources.freezable_cores:
             steps += _steps(availability, group, offers[resources.node])

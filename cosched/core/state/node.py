@@ -213,6 +213,7 @@ class Node:
         self.agreed: Inventory | None = None
         self._busy_until: float | None = None
         self._freed_by: tuple[float, int] | None = None
+        self._first_walltime_end: float | None = None
         self.recount()
 
     @property
@@ -297,15 +298,21 @@ class Node:
             self._busy_until = max([-math.inf, *map(_EXPECTED_AT, self.allocs.values())])
         return self._busy_until
 
+    @property
+    def first_walltime_end(self) -> float:
+        if self._first_walltime_end is None:
+            self._first_walltime_end = min([math.inf, *(a.ends_at for a in self.allocs.values())])
+        return self._first_walltime_end
+
     def forget_future(self) -> None:
         """Call when an allocation's end has changed."""
         self._future.clear()
-        self._busy_until = self._freed_by = None
+        self._busy_until = self._freed_by = self._first_walltime_end = None
 
     def recount(self) -> None:
         """Rebuilds the free resources, since a share may name hardware that the node has lost."""
         self._future: dict[tuple[float, bool], FreeResources] = {}
-        self._busy_until = self._freed_by = None
+        self.forget_future()
         hardware = self.record.hardware
         self.topology = Topology(hardware)
         _, self.cores = shared_cores(hardware.cores)

@@ -3,6 +3,7 @@
 import pytest
 
 from cosched.core.resources.gpu_headroom import DEMAND_WINDOW_S, STRANDED_GPU_S
+from cosched.core.scheduling import reclaim
 from cosched.core.scheduling.top_jobs import PATIENCE_S
 from cosched.core.state.effects import Assign, Effects, Launch, Stop
 from cosched.model.hardware import Core, Gpu, Hardware
@@ -245,3 +246,18 @@ def test_a_top_job_takes_the_reserve_once_it_has_waited_long(model, node, wallti
     assert model.state(job) == "pending"
     model.wait(400)
     assert model.state(job) == "running"
+
+
+@pytest.mark.parametrize(("neighbour_s", "state"), [(600, "running"), (14_400, "pending")])
+def test_a_long_gpu_job_plans_returns_only_where_a_walltime_ends_in_time(
+    model, node, monkeypatch, neighbour_s, state
+):
+    planned, plan = [], reclaim.plan_returns
+    monkeypatch.setattr(reclaim, "plan_returns", lambda *a: planned.append(a) or plan(*a))
+    submit(model, GPU_JOB)
+    model.finish(1)
+    submit(model, request(cores=4), walltime_s=neighbour_s)
+    borrower = submit(model, request(cores=4), walltime_s=14_400, freezable=True)
+    assert model.task(borrower).shares[0].borrowed
+    assert model.state(submit(model, GPU_JOB, walltime_s=14_400)) == state
+    assert bool(planned) == (state == "running")
