@@ -14,7 +14,7 @@ def verified(plan: Plan) -> Owner:
     if os.geteuid() not in (0, uid):
         raise fault(f"the agent is not root, so cannot run jobs as {name}")
     if "owner" not in plan:
-        cause, why = plan["lookup_failure"]
+        cause, why = plan.get("lookup_failure", ("node_fault", "restart the upgraded agent"))
         stage = "owner" if cause == "user_fault" else ""
         raise LaunchError(cause, f"cannot look up the user {name}: {why}", stage)
     owner = Owner(*plan["owner"])

@@ -61,7 +61,9 @@ class PendingReasons:
         if barred := cluster.ledger.rules_for(job.record.owner.name, job.spec).barred:
             return Blocker(barred.reason, barred.text, barred.sentence)
         if job.record.refusal:
-            return Blocker(Reason.QUEUE_LIMIT, "rules changed", job.record.refusal)
+            deleted = job.spec.reservation not in (None, *cluster.policy.reservations)
+            reason = Reason.RESERVATION_ENDED if deleted else Reason.QUEUE_LIMIT
+            return Blocker(reason, "rules changed", job.record.refusal)
         if job.early:
             wait = format_duration((job.spec.begin_at or 0) - self._now)
             sentence = f"its requested start time is {wait} from now"

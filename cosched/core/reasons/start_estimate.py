@@ -1,7 +1,7 @@
 """What `why` prints after a pending job's reason: what is in its way, and its planned start."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, takewhile
 
 from cosched.base.units import format_duration, plural
 from cosched.core.reasons import fillers, node_faults, suggestions
@@ -13,6 +13,7 @@ from cosched.core.scheduling.forecast import Forecast
 from cosched.core.state.cluster import Cluster
 from cosched.core.state.eligibility import Ineligible, why_ineligible
 from cosched.core.state.job import Job
+from cosched.core.state.node import NodeAllocation
 from cosched.core.state.shape import Shape
 from cosched.core.state.timeline import Reservation
 
@@ -35,13 +36,25 @@ def _about_plan(cluster: Cluster, job: Job, now: float, forecast: Forecast) -> I
     if job.may_fill:
         yield from fillers.about_waiting(Availability(cluster, entry, now), job)
     if plan := forecast.reservation(job):
-        if tasks := list(dict.fromkeys(alloc.task.id for alloc in plan.waits_for)):
+        if tasks := list(dict.fromkeys(each.task.id for each in _in_the_way(cluster, plan, now))):
             yield f"In its way: {plural(len(tasks), 'job')} ({first_few(tasks)})."
         yield f"{_position(forecast, job)} {_planned_start(forecast, plan, now)}"
         yield from suggestions.looser_layout(cluster, forecast, entry, plan, now)
     elif not forecast.has_reached(job):
         yield f"It has no planned start yet: more than {forecast.jobs_ahead(job)} jobs are ahead."
     yield from suggestions.to_start_now(cluster, entry, now)
+
+
+def _in_the_way(cluster: Cluster, plan: Reservation, now: float) -> Iterator[NodeAllocation]:
+    """Yields the jobs that hold what the plan needs, unless it waits longer for a reservation."""
+    changes = cluster.timeline.windows.changes(now) if cluster.timeline.windows.all else ()
+    if plan.start in takewhile(lambda at: at <= plan.start, changes):
+        return
+    for alloc in plan.waits_for:
+        holds, free = plan.holds.get(alloc.share.node), cluster.nodes[alloc.share.node].resources
+        has_license = dict(plan.licenses).keys() & dict(alloc.job.spec.licenses)
+        if has_license or (holds and not free.covers(holds)):
+            yield alloc
 
 
 def _nodes_out_of_service(cluster: Cluster, shape: Shape) -> Iterator[str]:

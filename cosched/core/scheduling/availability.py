@@ -117,13 +117,12 @@ class Availability:
                 return free.offering(0, 0)
             if free.node in (windows := self.timeline.windows).partial:
                 free = windows.offer(free, self.shape.terms, self.candidate.length[1], start)
-                if self.shape.alone and free.jobs:
-                    return free.offering(0, 0)
         if free.node in self.timeline.by_node:
             for reservation, spare in self.timeline.spares(free.node, self.candidate, start):
                 self.in_the_way[reservation] = None
                 free = free.within(spare)
-        return free
+        # What is kept on a node counts as a job there.
+        return free.offering(0, 0) if self.shape.alone and free.jobs else free
 
     def backfill_window(self) -> BackfillWindow:
         """Returns the lengths of job that would avoid at least one reservation in the way."""

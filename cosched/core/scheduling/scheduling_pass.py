@@ -71,11 +71,13 @@ class SchedulingPass:
         """Returns whether it has tried every job that might fit.
 
         `by_shape` finishes each shape before the next. One that is left half tried begins again in
-        the next pass, so enough of those would keep every pass from getting further.
+        the next pass, so enough of those would keep every pass from getting further. So would the
+        reviews that come before the first try, so it does not count their work.
         """
         cluster = self._cluster
         work_limit = cluster.work + work
         while cluster.work < work_limit or (by_shape and self._is_half_tried()):
+            work_before = cluster.work
             order, shape = self._first_untried()
             if self._next_order() < (LAST if by_shape else order):
                 order, shape = self._next_order(), None
@@ -83,7 +85,7 @@ class SchedulingPass:
                 if not self._review_next():
                     return True
             elif self._top_jobs.review_before(order):
-                continue
+                work_limit += cluster.work - work_before if by_shape else 0
             elif shape:
                 self._try(shape.lines[0], (), bool(self._index.awake >> shape.slot & 1))
             else:

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from cosched.core.scheduling import schedule
 from cosched.model.access import Access
@@ -23,6 +24,7 @@ def some_trace(rng):
         if not gpus and rng.random() < 0.3:
             count, cores = rng.choice([4, 9, 20]), 1
         asks = request(count=count, cores=cores, gpus=gpus, memory_mib=rng.choice([1, 4, 12]))
+        asks = replace(asks, exclusive=number % 40 == 39)
         walltime_s = rng.choice([60, 300, 1200])
         runtime_s = rng.uniform(1, walltime_s)
         jobs.append(TraceJob(str(number), rng.choice("xyz"), now, runtime_s, walltime_s, asks))

@@ -23,3 +23,23 @@ def test_many_shapes_with_a_shorter_job_far_back_all_get_their_turn(model, monke
     for _ in range(200):
         schedule.schedule(cluster, model.now)
     assert not cluster.queue.needs_pass
+
+
+def test_a_job_starts_although_reviewing_the_top_jobs_takes_all_the_work(model, monkeypatch):
+    names = frozenset(f"n{number}" for number in range(8))
+    for name in sorted(names):
+        model.connect(name, hardware())
+    model.submit(request(count=8, cores=3, own_node=True), walltime_s=1000)
+    for number, name in enumerate(sorted(names)):
+        asks = request(cores=4, allowed_hosts=names - {name})
+        model.submit(asks, walltime_s=1000, priority=-2 * (number % 2))
+    monkeypatch.setattr(schedule, "WORK_PER_STAGE", 30)
+    small = []
+    for priority in -3, -1:
+        spec = JobSpec(name="small", request=request(), walltime_s=60, priority=priority)
+        small.append(submit(model.cluster, spec, ADA, {}, model.now))
+        schedule.schedule(model.cluster, model.now)
+    for _ in range(50):
+        schedule.schedule(model.cluster, model.now)
+    assert [job.running for job in small] == [1, 1]
+    assert not model.cluster.queue.needs_pass

@@ -12,6 +12,7 @@ from cosched.base.errors import BadInputError
 from cosched.core.scheduling.forecast import Forecast
 from cosched.model.access import Access
 from cosched.model.job import State
+from cosched.model.request import Request
 from cosched.model.reservation import AdvanceReservation
 from support.model import BOB, hardware, request
 from support.reasons import blocked_by, why
@@ -254,3 +255,26 @@ def test_a_repeat_keeps_its_time_of_day_when_the_clocks_change(berlin, repeat, f
     spans = islice(AdvanceReservation(**window(start=start, repeat=repeat)).spans(0), 4)
     starts = [f"{datetime.fromtimestamp(start):%m-%d %R}" for start, _ in spans]
     assert starts == [f"{day} 08:00" for day in days]
+
+
+def test_an_exclusive_job_stays_off_a_node_that_is_partly_planned_for_a_top_job(model):
+    site(model)
+    model.submit(request(cores=2), walltime_s=300)
+    top = model.submit(request(count=2, cores=3, own_node=True), walltime_s=300)
+    whole = Request(groups=request().groups, exclusive=True)
+    long, short = (model.submit(whole, walltime_s=s, priority=-1) for s in (36_000, 60))
+    assert states(model, top, long, short) == [PENDING, PENDING, RUNNING]
+
+
+def test_no_job_is_in_the_way_of_one_that_waits_for_maintenance(model):
+    site(model, window(maintenance=True), nodes=1)
+    model.submit(request(cores=4), walltime_s=300)
+    assert "In its way" not in why(model, model.submit(walltime_s=5000))
+
+
+def test_only_its_holders_are_in_the_way_of_a_job_that_waits_for_a_license(model):
+    site(model, licenses={"matlab": 1}, nodes=1)
+    model.submit(walltime_s=100)
+    holder = model.submit(licenses=matlab(1), walltime_s=300)
+    waiting = model.submit(licenses=matlab(1), walltime_s=300)
+    assert f"In its way: 1 job ({holder})" in why(model, waiting)
