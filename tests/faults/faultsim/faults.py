@@ -129,7 +129,9 @@ class Faults:
     def _set_down(self, node):
         """The administrator powers it off first, unless it answers."""
         node.truth.given_up.add(node)
-        if not self._head.listening or not self._head.service._sessions.by_node.get(node.name):
+        head = self._head
+        node.spared_power_off = head.listening and node.name in head.service._sessions.by_node
+        if not node.spared_power_off:
             node.reboot(10)
         self._users.administer(calls.Maintain("down", (node.name,)))
 

@@ -55,6 +55,8 @@ class Node(Process):
         self.gpu_faults, self.strangers_mib = {}, {}
         self.uplink = None
         self.lacks_mount = self.lacked_mount = False
+        # It answered when it was last set down, so the administrator left it on.
+        self.spared_power_off = False
         self._hangs = 0
 
     def begin(self):

@@ -57,6 +57,7 @@ ONCE_FAILED = {
     4712: "another top job after a filler's review",
     16700: "a node's hellos are dropped until a permit has run out",
     20226: "one task's walltime is shortened under a budget",
+    30978: "an agent dies just as its node is set down",
 }
 
 

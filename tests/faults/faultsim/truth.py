@@ -94,6 +94,10 @@ class Truth:
             self._silent.discard(name)
             if record and record.last_word_at is not None:
                 self._silent.add(name)
+            if record and record.down and self.nodes[name].spared_power_off:
+                # It fell silent before the command arrived, which then vouches that it is off.
+                self.nodes[name].spared_power_off = False
+                self.nodes[name].reboot(10)
         for task in effects.tasks.values():
             self._note_write_offs(task)
             self._timeline.trace("stored", task.attempt, task.state, task.verdict, task.reason)
