@@ -15,6 +15,27 @@ from cosched.model.job import State
 from cosched.model.spec import Dependency, JobSpec
 
 
+def check_no_circle(cluster: Cluster, job: Job, spec: JobSpec) -> None:
+    """Raises if, with this spec, the job would wait for one that waits for it.
+
+    A dependency that is met counts too: once its job is requeued, a restart finds it unmet.
+    """
+    numbers = {dependency.on.job for dependency in spec.dependencies}
+    if job.number in numbers:
+        raise BadInputError(f"job {job.number} cannot depend on itself")
+    seen: set[int] = set()
+    for first in sorted(numbers):
+        frontier = [first]
+        while frontier:
+            if (number := frontier.pop()) == job.number:
+                raise BadInputError(
+                    f"job {first} already waits for job {job.number}, so neither could start"
+                )
+            if number not in seen and (parent := cluster.jobs.get(number)) and parent.waiting:
+                seen.add(number)
+                frontier += [*parent.unmet, *(each.on.job for each in parent.spec.dependencies)]
+
+
 def check(spec: JobSpec, parents: Mapping[int, Job]) -> None:
     for dependency in spec.dependencies:
         parent = parents.get(dependency.on.job)

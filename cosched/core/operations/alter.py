@@ -244,17 +244,5 @@ def _checked_parents(
     numbers = {dependency.on.job for dependency in spec.dependencies}
     parents = {n: parent for n in numbers if (parent := cluster.jobs.get(n) or named.get(n))}
     dependencies.check(spec, parents)
-    if job.number in numbers:
-        raise BadInputError(f"job {job.number} cannot depend on itself")
-    seen, frontier = {job.number}, [job.number]
-    while frontier:
-        dependents = cluster.dependents.get(frontier.pop())
-        waiting = dependents.numbers.keys() - seen if dependents else set()
-        waiting = {number for number in waiting if number in cluster.jobs}
-        if circle := waiting & numbers:
-            raise BadInputError(
-                f"job {min(circle)} already waits for job {job.number}, so neither could start"
-            )
-        seen |= waiting
-        frontier += waiting
+    dependencies.check_no_circle(cluster, job, spec)
     return parents

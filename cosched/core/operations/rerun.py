@@ -52,6 +52,9 @@ def rerun(
         spec = rules.derive(cluster, spec, requested, record.owner.name, now)
         rules.check_fits(cluster, spec.request)
     check(cluster, job, spec, tasks, dropped, caller)
+    # Not for the dependents that come back with a parent: each would walk the whole chain.
+    if job.ended and not job.never_ready:
+        dependencies.check_no_circle(cluster, job, spec)
     cluster.queue.withdraw(job)
     job.respecify(spec)
     reopen(cluster, job, tasks, dropped, caller, now)

@@ -58,6 +58,7 @@ ONCE_FAILED = {
     16700: "a node's hellos are dropped until a permit has run out",
     20226: "one task's walltime is shortened under a budget",
     30978: "an agent dies just as its node is set down",
+    33334: "a requeue would close a circle of dependencies",
 }
 
 

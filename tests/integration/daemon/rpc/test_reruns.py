@@ -70,6 +70,15 @@ def test_requeueing_a_failed_parent_brings_back_its_whole_chain(bench, caplog):
     assert bench.states(last, both, unwanted) == ["completed", "completed", "cancelled"]
 
 
+def test_a_requeue_that_would_close_a_circle_of_dependencies_is_refused(bench):
+    first = bench.add(hold=True)
+    second = bench.add(dependencies=after("afterany", first.job))
+    bench.control("cancel", [second])
+    bench.alter(first, Alteration(dependencies=after("afterany", second.job)))
+    assert "job 1 already waits for job 2" in requeue(bench, second)[0]
+    assert bench.states(second) == ["cancelled"]
+
+
 def test_another_dependency_brings_back_a_cancelled_job_and_those_behind_it(bench):
     first = bench.add()
     second = bench.add(dependencies=after("afterok", first.job), array=array(1, 3))
