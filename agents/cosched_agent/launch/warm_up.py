@@ -3,7 +3,7 @@
 A new supervisor takes some 800 page faults in its first job, which more than doubles the time to
 that job's start. This job has no cgroups, nothing of any user's, and all its files in one folder.
 It has no process either, since a fork would make each page fault again: it waits for steps, as on
-a job's second node, until the agent stops it.
+a job's second node, until the agent stops it or dies.
 """
 
 import os
@@ -52,6 +52,7 @@ def warm_up_plan(folder: Path, private_dirs: Iterable[str]) -> Plan:
         walltime_s=60,
         warning=None,
         grace_s=1,
+        ends_with_agent=True,
     )
     if folders := [each for each in private_dirs if each in IN_MEMORY]:
         plan["claim"]["private_root"] = f"{folder}/private"

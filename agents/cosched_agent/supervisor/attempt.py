@@ -180,6 +180,8 @@ class Attempt:
                 self._obey(message)
             if self._control.terminated:
                 self._end("lost", "the node was shut down under the job", self._plan["grace_s"])
+            if self._control.agent_is_gone and self._plan.get("ends_with_agent"):
+                self._end("stopped", "its agent has ended", 0)
             if now >= self._assignment.due:
                 self._assignment.expire(now)
                 self._follow_assignment()

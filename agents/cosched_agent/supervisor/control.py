@@ -26,6 +26,10 @@ class Control:
         self._channel = Channel(listener.accept()[0])
         self._state: dict[str, object] = {"pid": os.getpid(), "phase": "starting"}
 
+    @property
+    def agent_is_gone(self) -> bool:
+        return self._channel.ended
+
     def first_messages(self, timeout_s: float | None = None) -> list[dict[str, Any]]:
         """Waits for an attempt's plan or sweep order, and returns it with what follows it.
 

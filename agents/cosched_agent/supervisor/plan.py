@@ -134,6 +134,8 @@ class Plan(TypedDict):
     memory_option: NotRequired[str]
     # On the clock of `permit.uptime_s`. Without it, the permit never runs out.
     permit_until: NotRequired[float]
+    # For a warm-up, which is not in the spool, so that no later agent would stop it.
+    ends_with_agent: NotRequired[bool]
     launch_timeout_s: NotRequired[float]
 
 

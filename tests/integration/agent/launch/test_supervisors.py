@@ -60,6 +60,15 @@ def test_a_warm_supervisor_that_died_costs_no_job_and_is_replaced(node):
     assert _warmed_up(node) != pid
 
 
+def test_a_warm_up_ends_when_its_agent_hangs_up(node):
+    supervisors = node.supervisors
+    eventually(lambda: supervisors.warm_up([]) or supervisors._channels)
+    [(attempt, channel)] = supervisors._channels.items()
+    pid = eventually(channel.receive)[0]["pid"]
+    supervisors.abandon(attempt)
+    eventually(lambda: not os.path.exists(f"/proc/{pid}"))
+
+
 def test_a_supervisor_takes_no_job_until_the_daemon_has_stored_its_last(node):
     unstored = node.start("exit 3")
     pid = node.hear(unstored, "exit")["pid"]
