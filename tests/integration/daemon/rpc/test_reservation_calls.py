@@ -147,3 +147,13 @@ def test_a_reload_warns_of_a_reserved_node_that_has_not_joined(start):
     with bench.acting_as(ADMIN):
         [warning] = bench.call(calls.Reload(), Reloaded).warnings
     assert warning == "reservation patching names n[2-3], and no such node has joined"
+
+
+def test_a_job_whose_reservation_has_left_the_file_says_so(start):
+    bench = start(MONTHLY.replace("maintenance = true", 'users = ["ada"]').replace("1s", "2h"))
+    waiting = bench.add(reservation="patching", begin_at=4e9)
+    bench.config.write_text("")
+    with bench.acting_as(ADMIN):
+        bench.call(calls.Reload(), Reloaded)
+    bench.settle()
+    assert job(bench, waiting).reason_code == "reservation_ended"
