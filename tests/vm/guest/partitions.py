@@ -9,7 +9,8 @@ from shell import CGROUP_VERSION, ENFORCED, expect, expect_in, node, run, show, 
 
 def check_cosched_check_passes_and_status_shows_full_enforcement() -> None:
     report = run("cosched check")
-    assert all(line.startswith("ok") for line in report.splitlines()), report
+    # The checks in `ssh` put logins into jobs later.
+    assert all(line.startswith(("ok", "warn  ssh")) for line in report.splitlines()), report
     expect_in("8 cores on 4 physical, 2 NUMA nodes", report)
     expect(report.count(f"cgroup v{CGROUP_VERSION}"), 5)
     expect_in("not checked: run this as", run("cosched check", "ada", status=None))
@@ -93,7 +94,8 @@ def check_a_job_opens_only_its_own_standin_gpu() -> None:
         ("--gpus 1", [True, False]),
         ("", [True, True]),
     ):
-        job = Job(options)
+        # The next checks need cores to be lent, which they are only while GPU jobs are short.
+        job = Job(f"{options} --time 30m")
         expect([job.is_denied(f"/dev/nvidia{minor}") for minor in (0, 1)], denied)
 
 
