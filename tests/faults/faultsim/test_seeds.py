@@ -59,6 +59,7 @@ ONCE_FAILED = {
     20226: "one task's walltime is shortened under a budget",
     30978: "an agent dies just as its node is set down",
     33334: "a requeue would close a circle of dependencies",
+    42385: "a node returns with a success after the job has restarted",
 }
 
 

@@ -199,6 +199,8 @@ class Truth:
                 continue
             head = self._nodes_of[earlier][0]
             unheard = head in self.given_up and earlier in head.disk
+            # Once it has restarted, the daemon no longer goes by that attempt's ending.
+            unheard |= done and any(earlier < each < attempt for _, each in self._started)
             require(not done or unheard, 2, "{} started, though {} had succeeded", attempt, earlier)
         require(attempt.task.job == job.number, 1, "{} runs another job's script", attempt)
         listed, nodes = list(dict.fromkeys(processes.nodefile)), self._nodes_of[attempt]
