@@ -15,7 +15,7 @@ from cosched.core.state.shape import FIRST, Order, Shape, just_after
 from cosched.core.state.timeline import Reservation
 
 # With more freed nodes than this, trying every shape costs less than asking what fits each.
-_MOST_FREED = 256
+_MOST_FREED = 512
 
 
 class FreedNodes:

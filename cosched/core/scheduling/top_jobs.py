@@ -40,12 +40,16 @@ class TopJobs:
 
     def drop_outdated(self) -> None:
         """Releases the reservations of jobs that have started, left or moved."""
+        changed = self._cluster.ledger.changed
         for job_class, top in list(self._cluster.top_jobs.items()):
+            if top.tallies and not changed.isdisjoint(top.tallies):
+                top.tallies = None
             if not top.is_current or top.line.shape.job_class != job_class:
                 self._release(self._cluster.top_jobs.pop(job_class).reservation)
                 if job_class in self._classes:
                     self._classes.remove(job_class)
                     self._seen_changes = -1
+        changed.clear()
 
     def start_again(self) -> None:
         """Call when a job has started ahead of reservations that were already reviewed."""
@@ -72,25 +76,30 @@ class TopJobs:
         awake, has_reviewed = index.awake, False
         while (shape := self._next) and shape.order < place:
             top = cluster.top_jobs.get(shape.job_class)
-            if has_reviewed and not (top and top.line is shape.lines[0]):
+            top = top if top and top.line is shape.lines[0] else None
+            if has_reviewed and top is None:
                 break
-            self._review_first_of(shape)
+            self._review_first_of(shape, top)
             has_reviewed = True
             if queue.freed or index.awake != awake or self._seen_changes != index.changes:
                 break
         return has_reviewed
 
-    def _review_first_of(self, shape: Shape) -> None:
+    def _review_first_of(self, shape: Shape, top: TopJob | None) -> None:
         cluster, index = self._cluster, self._cluster.queue.index
         line = shape.lines[0]
         cluster.work += 10
-        if limit := cluster.over_limit(line.job, shape):
+        is_within = top and self._is_still_within_limits(top)
+        if limit := None if is_within else cluster.over_limit(line.job, shape):
             cluster.queue.hold_back(line, limit.key)
             self.drop_outdated()
         elif is_shut_out(cluster, line, self._now):
             cluster.queue.hold_back(line, SHUT_OUT)
             self.drop_outdated()
         elif top := self._review(line):
+            if top.tallies is None:
+                rules = cluster.ledger.rules_for(top.job.record.owner.name, top.job.spec)
+                top.tallies = frozenset(rules.running)
             self._classes.append(shape.job_class)
             self._pass_over(index.by_class[shape.job_class])
             self.reviewed_to = max(self.reviewed_to, line.order)
@@ -100,6 +109,14 @@ class TopJobs:
             # It must not block the jobs whose nodes are in service.
             index.hopeless |= 1 << shape.slot
             self._pass_over(index.hopeless)
+
+    def _is_still_within_limits(self, top: TopJob) -> bool:
+        """Is quicker than `over_limit`. Any account's GPU job can change what guarantees leave."""
+        cluster, shape = self._cluster, top.line.shape
+        return top.tallies is not None and (
+            not shape.gpu_milli
+            or cluster.ledger.leaves_guarantees(top.job.spec, cluster.size_of(shape))
+        )
 
     def _pass_over(self, shapes: int) -> None:
         self._unreviewed &= ~shapes

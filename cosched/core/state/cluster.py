@@ -319,7 +319,7 @@ class Cluster:
         self._survey_network(machines)
         self.queue.describe_shapes()
         for top in self.top_jobs.values():
-            top.full_nodes, top.may_improve = 0, True
+            top.full_nodes, top.may_improve, top.tallies = 0, True, None
 
     def _survey_network(self, samples: list[Hardware]) -> None:
         self.network = None

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from cosched.core.state.job import Job
+from cosched.core.state.limits.ledger import Tally
 from cosched.core.state.shape import Line
 from cosched.core.state.timeline import Reservation
 from cosched.model.spec import JobId
@@ -25,6 +26,8 @@ class TopJob:
     takes_headroom: bool = False
     # The tasks that it has preempted. Each is preempted only once, which rules out a livelock.
     preempted: frozenset[JobId] = frozenset()
+    # The tallies under which it was found to be within its limits. None once any has changed.
+    tallies: frozenset[Tally] | None = None
     # A node has changed in a way that may allow an earlier start, and when to look for one.
     may_improve: bool = False
     improve_at: float = -math.inf

@@ -109,6 +109,8 @@ class Ledger:
         self.gpu_models: tuple[str, ...] = ()
         self._rules: dict[Hashable, Applicable] = {}
         self._running: defaultdict[Tally, list[int]] = defaultdict(lambda: list(_NOTHING))
+        # The tallies whose counts or budgets have changed, for `TopJobs` to read.
+        self.changed: set[Tally] = set()
         self._allocs: dict[NodeAllocation, _Holding] = {}
         self._submitted: Counter[Tally] = Counter()
         self._jobs: dict[int, tuple[tuple[Tally, ...], int]] = {}
@@ -293,6 +295,7 @@ class Ledger:
 
     def _count(self, counted: _Holding, sign: int) -> None:
         rules, size = counted.rules, counted.size
+        self.changed.update(rules.running)
         for tally in rules.running:
             used = self._running[tally]
             for field, amount in enumerate(size):

@@ -257,3 +257,15 @@ def test_a_parents_guarantee_is_shared_by_those_below_it(model):
     )
     assert model.running(model.submit(request(gpus=1), BOB, array=array(1, 4))) == [1, 2, 3]
     assert model.state(model.submit(request(gpus=1))) == "running"
+
+
+def test_a_top_job_gives_up_its_planned_start_once_a_later_start_puts_it_at_a_limit(model):
+    model.use(users={"ada": UserRules(**limits("total", jobs=1))})
+    [free] = model.cluster.free.node_resources.values()
+    model.submit(request(cores=free.cores - 2), BOB, walltime_s=1000)
+    top = model.submit(request(cores=free.cores), walltime_s=1000)
+    long = model.submit(request(), BOB, walltime_s=5000, priority=-1)
+    assert states(model, top, long) == ["pending", "pending"]
+    short = model.submit(request(), walltime_s=100, priority=-1)
+    model.settle()
+    assert states(model, top, long, short) == ["pending", "running", "running"]
