@@ -72,9 +72,13 @@ class AdvanceReservation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def is_partial(self) -> bool:
         return bool(self.cores or self.gpus)
 
+    @property
+    def _names_all_nodes(self) -> bool:
+        return self.nodes.strip().lower() == ALL_NODES
+
     def node_names(self) -> frozenset[str] | None:
         """Returns None for all nodes."""
-        return None if self.nodes.strip().lower() == ALL_NODES else _expanded(self.nodes)
+        return None if self._names_all_nodes else _expanded(self.nodes)
 
     def span_after(self, at: float) -> Span | None:
         """Returns the span that is open at this time, or else the next one, if there is one."""
@@ -103,8 +107,8 @@ class AdvanceReservation(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return None
 
     def keeps(self) -> str:
-        """Says what it keeps."""
-        nodes = "all nodes" if self.node_names() is None else self.nodes
+        """Says what it keeps. It reads no host list, since a refused one is audited too."""
+        nodes = "all nodes" if self._names_all_nodes else self.nodes
         amounts = [plural(n, noun) for n, noun in ((self.cores, "core"), (self.gpus, "GPU")) if n]
         nodes = f"{' and '.join(amounts)} on each of {nodes}" if amounts else nodes
         return ", ".join(filter(None, [nodes, *(f"{name}:{n}" for name, n in self.licenses)]))

@@ -415,8 +415,12 @@ class Server:
             self._log_bug(f"a call from {incoming.caller.user.name} failed", error)
             error = CoschedError(_BUG)
         elif isinstance(error, DeniedError) or isinstance(call, calls.Reload | calls.ChangeRule):
-            entry = audit.Entry(incoming.caller.user, incoming.via, call)
-            entry.refused(self._refusals, str(error))
+            try:
+                entry = audit.Entry(incoming.caller.user, incoming.via, call)
+                entry.refused(self._refusals, str(error))
+            except Exception as bug:
+                # The call has not been checked, and nothing in it may end the daemon.
+                self._log_bug(f"a refusal of {incoming.caller.user.name} is not audited", bug)
         incoming.asker.reply(Reply.failure(error))
 
     def tick(self) -> None:

@@ -10,8 +10,9 @@ from cosched.config.reader import parse_settings
 from cosched.config.settings import DaemonSettings, Reloaded
 from cosched.display.reservations import report_notes, status_notes
 from cosched.model.job import State
+from cosched.model.reservation import AdvanceReservation
 from cosched.protocol import calls
-from cosched.protocol.reservations import ListReservations
+from cosched.protocol.reservations import Created, CreateReservation, ListReservations
 from cosched.protocol.views import ReservationView
 from support.model import ADA, ADMIN
 
@@ -69,6 +70,14 @@ def test_only_an_administrator_changes_them(bench, run):
     for line in (COURSE, "delete course"):
         with pytest.raises(DeniedError):
             run(bench, line, ADA.user)
+
+
+def test_a_users_request_with_a_bad_host_list_is_refused_and_audited(bench, caplog):
+    caplog.set_level("INFO")
+    new = AdvanceReservation(name="r", start=0, duration_s=60, nodes="n[1")
+    with pytest.raises(DeniedError):
+        bench.call(CreateReservation(new), Created)
+    assert "action=create-reservation result=refused" in caplog.text
 
 
 def test_a_reservation_that_cannot_be_kept_is_refused(start, run):
