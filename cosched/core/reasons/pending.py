@@ -61,7 +61,8 @@ class PendingReasons:
         if barred := cluster.ledger.rules_for(job.record.owner.name, job.spec).barred:
             return Blocker(barred.reason, barred.text, barred.sentence)
         if job.record.refusal:
-            deleted = job.spec.reservation not in (None, *cluster.policy.reservations)
+            name = job.spec.reservation
+            deleted = name is not None and name not in cluster.policy.reservations
             reason = Reason.RESERVATION_ENDED if deleted else Reason.QUEUE_LIMIT
             return Blocker(reason, "rules changed", job.record.refusal)
         if job.early:

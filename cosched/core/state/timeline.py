@@ -60,7 +60,7 @@ class Reservation:
     # The allocations on its nodes that must end first, in that order.
     waits_for: Sequence[NodeAllocation] = ()
     licenses: Licenses = ()
-    # By node, the latest `Timeline.spare`, after the resources and reservations that it was for.
+    # Caches `Timeline.spare` by node: what was free, who held parts of it, and what that left.
     spares: dict[str, tuple[FreeResources, list["Reservation"], FreeResources]] = field(
         default_factory=dict, init=False
     )
@@ -166,10 +166,8 @@ class Timeline:
     def spare(self, name: str, reservation: Reservation, now: float, order: Order) -> FreeResources:
         """What is left on a node as a reservation starts, for a job at this place in the queue."""
         at = max(now, reservation.start)
-        free, others = (
-            self._nodes[name].free_at(at, by_walltimes=reservation.firm),
-            self.by_node[name],
-        )
+        free = self._nodes[name].free_at(at, by_walltimes=reservation.firm)
+        others = self.by_node[name]
         self.visits += len(others)
         holding = [each for each in others if each.start <= at < each.end and each.order < order]
         known = reservation.spares.get(name)
