@@ -24,6 +24,8 @@ def schedule(cluster: Cluster, now: float) -> None:
     cluster.headroom.count_stranded(cluster.stranding.by_cpu_jobs, now)
     releases_left = dependencies.propagate(cluster, now, RELEASES_PER_PASS)
     more_begin = cluster.release_deferred(now, RELEASES_PER_PASS)
+    # A full batch of releases takes about as long as a stage, so less is left for starts.
+    work = WORK_PER_STAGE // 2 if more_begin or cluster.reviews else WORK_PER_STAGE
     within_limits.lift_limits(cluster, now)
     within_limits.favour_guaranteed(cluster)
     cluster.timeline.extend_overruns(now)
@@ -43,7 +45,7 @@ def schedule(cluster: Cluster, now: float) -> None:
     if cluster.fillers:
         SchedulingPass(cluster, now).reserve_for_all()
         filling.promote(cluster, now)
-    SchedulingPass(cluster, now).run(WORK_PER_STAGE)
+    SchedulingPass(cluster, now).run(work)
     separate_jobs.keep_apart(cluster, now)
     if cluster.fillers or queue.fillers:
         SchedulingPass(cluster, now).reserve_for_all()

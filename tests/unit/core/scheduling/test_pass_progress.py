@@ -43,3 +43,13 @@ def test_a_job_starts_although_reviewing_the_top_jobs_takes_all_the_work(model, 
         schedule.schedule(model.cluster, model.now)
     assert [job.running for job in small] == [1, 1]
     assert not model.cluster.queue.needs_pass
+
+
+def test_a_review_is_not_due_again_at_the_same_instant_however_its_time_rounds(model, monkeypatch):
+    reviews = []
+    monkeypatch.setattr(schedule, "_lending_nodes", lambda _: reviews.append(1) or [])
+    instants = (2.0**20 - 60 + tenths / 10 for tenths in range(10))
+    now = next(at for at in instants if at + 120 - at > 120)
+    for _ in range(3):
+        schedule.schedule(model.cluster, now)
+    assert len(reviews) == 1
