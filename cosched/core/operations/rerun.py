@@ -28,10 +28,13 @@ def rerun(
     caller: Caller,
     parents: Mapping[int, Job],
     now: float,
+    *,
+    awaited: bool,
 ) -> None:
     """Queues these ended tasks, and the `dropped` ones, which have no records. Or raises.
 
-    `parents` holds the jobs that it depends on, as far as they are still on record.
+    `parents` holds the jobs that it depends on, as far as they are still on record. `awaited` is
+    whether an unfinished job may depend on it.
     """
     record, spec = job.record, job.spec
     if record.started_at is not None:
@@ -52,8 +55,8 @@ def rerun(
         spec = rules.derive(cluster, spec, requested, record.owner.name, now)
         rules.check_fits(cluster, spec.request)
     check(cluster, job, spec, tasks, dropped, caller)
-    # Not for the dependents that come back with a parent: each would walk the whole chain.
-    if job.ended and not job.never_ready:
+    # Only then can it close a circle. Each job of a returning chain would otherwise walk it all.
+    if job.ended and awaited:
         dependencies.check_no_circle(cluster, job, spec)
     cluster.queue.withdraw(job)
     job.respecify(spec)

@@ -62,7 +62,8 @@ class Reruns:
         first = bitset(list(islice(set_bits(recorded), TASKS_AT_ONCE)))
         tasks, parents = self.tasks(job, first), self._parents(job)
         with_quota = self.check(job)
-        rerun.rerun(self._cluster, job, tasks, mask & ~recorded, caller, parents, now)
+        dropped, awaited = mask & ~recorded, self._is_awaited(job)
+        rerun.rerun(self._cluster, job, tasks, dropped, caller, parents, now, awaited=awaited)
         self.reopened(left, job, with_quota=with_quota)
         if rest := recorded & ~first:
             left.tasks.append((job.number, rest))
@@ -109,13 +110,20 @@ class Reruns:
         return _JOB_WORK
 
     def _children(self, parent: Job) -> Iterable[int]:
-        unstored = [
+        waiting = self._store.parents.children(parent.number) if self._store.parents else ()
+        cancelled = self._store.payloads.cancelled_dependents(parent.number)
+        return {*self._unstored_children(parent), *waiting, *cancelled}
+
+    def _is_awaited(self, job: Job) -> bool:
+        stored = self._store.parents.numbers() if self._store.parents else ()
+        return job.number in stored or bool(self._unstored_children(job))
+
+    def _unstored_children(self, parent: Job) -> list[int]:
+        return [
             number
             for number, record in self._cluster.effects.jobs.items()
             if any(each.on.job == parent.number for each in record.spec.dependencies)
         ]
-        waiting = self._store.parents.children(parent.number) if self._store.parents else ()
-        return {*unstored, *waiting, *self._store.payloads.cancelled_dependents(parent.number)}
 
     def _follow(
         self, left: Left, number: int, caller: Caller, now: float, done: list[JobId]

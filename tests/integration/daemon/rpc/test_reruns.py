@@ -79,6 +79,19 @@ def test_a_requeue_that_would_close_a_circle_of_dependencies_is_refused(bench):
     assert bench.states(second) == ["cancelled"]
 
 
+def test_a_job_does_not_come_back_with_its_parent_if_that_would_close_a_circle(bench):
+    first, held = bench.add(), bench.add(hold=True)
+    both = bench.add(dependencies=(*after("afterok", first.job), *after("afterany", held.job)))
+    bench.finish(first, 1)
+    bench.alter(held, Alteration(dependencies=after("afterany", both.job)))
+    [problem] = requeue(bench, first)
+    assert "job 3 stays cancelled: job 2 already waits for job 3" in problem
+    bench.control("release", [held])
+    for job in (first, held):
+        bench.finish(job)
+    assert bench.states(first, held, both) == ["completed", "completed", "cancelled"]
+
+
 def test_another_dependency_brings_back_a_cancelled_job_and_those_behind_it(bench):
     first = bench.add()
     second = bench.add(dependencies=after("afterok", first.job), array=array(1, 3))
