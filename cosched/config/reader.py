@@ -20,6 +20,7 @@ from cosched.base.spelling import nearest
 from cosched.base.units import parse_duration_s, parse_size_mib
 from cosched.base.user_files import decode_text, read_limited
 from cosched.config import settings
+from cosched.model.reservation import parse_repeat
 
 S = TypeVar("S", bound=Struct)
 # The path to a value from the top of the file: keys, and positions in arrays of tables.
@@ -81,6 +82,7 @@ _PARSERS: dict[type, tuple[Callable[[str], Any], str]] = {
     settings.UserName: (_user_name, "alice"),
     settings.Duration: (_duration, "30s"),
     settings.LocalTime: (settings.LocalTime.parse, "2030-01-31T08:00"),
+    settings.Repeat: (parse_repeat, "weekly"),
     settings.Name: (settings.Name.parse, "n1"),
     settings.HostList: (settings.HostList.parse, "n[01-16],gpu*"),
     settings.Feature: (settings.Feature.parse, "ib"),

@@ -22,7 +22,7 @@ from cosched.model.findings import Rules
 from cosched.model.limits import DEFAULT_QOS, Period
 from cosched.model.objective import Objective, Slowdown
 from cosched.model.policy import DEFAULT_QUEUE, FILLER_QUEUE, Policy, Switch
-from cosched.model.reservation import AdvanceReservation, check_apart, parse_repeat
+from cosched.model.reservation import AdvanceReservation, check_apart
 from cosched.model.spec import LICENSE_NAME, MAX_PRIORITY, MIN_PRIORITY
 
 SYSTEM_FOLDER = Path(places.SYSTEM_FOLDER)
@@ -129,6 +129,10 @@ class LocalTime(float):
         except ValueError:
             pass
         raise BadInputError(f"{text!r} is not a date and a time; write 2030-01-31T08:00")
+
+
+class Repeat(str):
+    """How a reservation repeats, written as "weekly" or "first Tuesday"."""
 
 
 class PublicKey(bytes):
@@ -279,7 +283,7 @@ class ReservationSettings(Struct, frozen=True, kw_only=True):
     accounts: tuple[Name, ...] = ()
     start: LocalTime
     duration: Duration
-    repeat: str = ""
+    repeat: Repeat | None = None
     nodes: str = ""
     cores: Annotated[int, Meta(ge=1, le=10**6)] | None = None
     gpus: Annotated[int, Meta(ge=1, le=10**6)] | None = None
@@ -296,7 +300,7 @@ class ReservationSettings(Struct, frozen=True, kw_only=True):
             name=str(self.name),
             start=float(self.start),
             duration_s=int(self.duration),
-            repeat=parse_repeat(self.repeat) or None,
+            repeat=str(self.repeat) if self.repeat else None,
             nodes=self.nodes,
             cores=self.cores,
             gpus=self.gpus,

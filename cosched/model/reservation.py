@@ -59,11 +59,7 @@ class AdvanceReservation(Struct, frozen=True, kw_only=True, omit_defaults=True):
             )
         if self.is_partial and not self.nodes:
             raise BadInputError("cores and GPUs are kept on each of its nodes; name those too")
-        if self.repeat and self.repeat not in _PERIOD_DAYS:
-            raise BadInputError(
-                f"{self.repeat!r} is not a way to repeat; write daily, weekdays, weekly, monthly, "
-                "or a day of the month such as 'first Tuesday' or 'last Friday'"
-            )
+        _check_repeat(self.repeat)
         if self.repeat and self.duration_s >= _PERIOD_DAYS[self.repeat] * _DAY_S:
             period = plural(_PERIOD_DAYS[self.repeat], "day")
             raise BadInputError(f"one that repeats {self.repeat} must be shorter than {period}")
@@ -155,7 +151,16 @@ def check_apart(new: AdvanceReservation, old: AdvanceReservation, now: float) ->
 
 
 def parse_repeat(text: str) -> str:
-    return " ".join(text.lower().split())
+    _check_repeat(repeat := " ".join(text.lower().split()))
+    return repeat
+
+
+def _check_repeat(repeat: str | None) -> None:
+    if repeat and repeat not in _PERIOD_DAYS:
+        raise BadInputError(
+            f"{repeat!r} is not a way to repeat; write daily, weekdays, weekly, monthly, "
+            "or a day of the month such as 'first Tuesday' or 'last Friday'"
+        )
 
 
 def local_time(at: float) -> str:

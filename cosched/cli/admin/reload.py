@@ -1,5 +1,6 @@
 """cosched reload: makes a running service reread its configuration file, or only checks it."""
 
+import grp
 from pathlib import Path
 
 from cosched.base.arguments import Parser
@@ -37,6 +38,7 @@ def reload(argv: list[str]) -> None:
         path = file if file and str(file) != service else config
         if isinstance(settings := read_settings(path, SETTINGS[service]), DaemonSettings):
             settings.switch_tree()
+            _warn_of_unknown_groups(settings)
         say(f"{path} is valid for the {service}")
         return
     if service == "gateway":
@@ -50,3 +52,15 @@ def reload(argv: list[str]) -> None:
         say(f"only a restart changes {', '.join(outcome.need_restart)}")
     for warning in outcome.warnings:
         say(f"warning: {warning}")
+
+
+def _warn_of_unknown_groups(settings: DaemonSettings) -> None:
+    """The daemon does not look for these, since a directory that hangs would stop it."""
+    named = [each.groups for each in (*settings.queues, *settings.qos)]
+    named += [each.groups for each in settings.accounts]
+    named += [each.groups for each in settings.reservations]
+    for group in sorted(set().union(*named)):
+        try:
+            grp.getgrnam(group)
+        except (KeyError, ValueError):
+            say(f"warning: this host knows no Unix group {group!r}, so it admits nobody")

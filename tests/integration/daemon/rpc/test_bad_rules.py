@@ -3,6 +3,7 @@
 import pytest
 
 from cosched.base.errors import BadInputError
+from cosched.cli.admin.reload import reload
 from cosched.config.settings import Reloaded
 from cosched.protocol import calls
 from support.daemon.bench import Bench
@@ -71,7 +72,7 @@ ADDED = {
     "![[reservations]]\n" + WINDOW: "it keeps nothing",
     "![[reservations]]\n" + WINDOW + 'nodes = "all"': "reservation course keeps some of the same",
     "![[reservations]]\n" + WINDOW + "licenses = { matlab = 3 }": "`licenses` has 2",
-    "![[reservations]]\n" + WINDOW + 'nodes = "n2"\nrepeat = "often"': "not a way to repeat",
+    "[[reservations]]\n" + WINDOW + 'nodes = "n2"\n!repeat = "often"': "not a way to repeat",
     "[[reservations]]\n" + WINDOW + 'nodes = "n2"\n!max_time = "1h"': "unknown key 'max_time'",
     '[[reservations]]\nname = "w"\nduration = "1h"\n!start = "noon"': "is not a date",
     "![[reservations]]\n" + WINDOW + 'nodes = "gpu*"': "'gpu*' is a pattern",
@@ -108,3 +109,13 @@ def test_a_bad_rule_is_refused_at_its_line(daemon, text, problem):
     assert str(refusal.value).startswith(f"{daemon.config}, line {line}: ")
     assert problem in str(refusal.value)
     assert (daemon.cluster.policy, daemon.server.settings) == before
+
+
+def test_a_check_warns_of_each_unix_group_that_the_host_lacks(tmp_path, capsys):
+    config = tmp_path / "daemon.toml"
+    queue = '[[queues]]\nname = "lab"\ngroups = ["root", "cosched-fysics"]\n'
+    config.write_text(f'{GOOD}groups = ["cosched-corse"]\n{queue}')
+    reload(["--check", str(config)])
+    *warnings, verdict = capsys.readouterr().err.splitlines()
+    assert [line.split("'")[1] for line in warnings] == ["cosched-corse", "cosched-fysics"]
+    assert verdict.endswith("is valid for the daemon")
