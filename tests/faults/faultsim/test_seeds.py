@@ -60,6 +60,7 @@ ONCE_FAILED = {
     30978: "an agent dies just as its node is set down",
     33334: "a requeue would close a circle of dependencies",
     42385: "a node returns with a success after the job has restarted",
+    60187: "the same, but the launch of that restart was lost",
 }
 
 

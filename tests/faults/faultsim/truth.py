@@ -199,8 +199,10 @@ class Truth:
                 continue
             head = self._nodes_of[earlier][0]
             unheard = head in self.given_up and earlier in head.disk
-            # Once it has restarted, the daemon no longer goes by that attempt's ending.
-            unheard |= done and any(earlier < each < attempt for _, each in self._started)
+            # Once it has restarted, the daemon no longer goes by that attempt's ending. After a
+            # write-off that holds for a lost launch too, which the daemon cannot tell from a start.
+            later = self._nodes_of if head in self.given_up else [a for _, a in self._started]
+            unheard |= done and any(earlier < each < attempt for each in later)
             require(not done or unheard, 2, "{} started, though {} had succeeded", attempt, earlier)
         require(attempt.task.job == job.number, 1, "{} runs another job's script", attempt)
         listed, nodes = list(dict.fromkeys(processes.nodefile)), self._nodes_of[attempt]
