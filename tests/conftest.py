@@ -1,11 +1,13 @@
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from support.cluster import Personal
+from cosched_agent.hardware.cgroup_mounts import own_positions
+from support.cluster import Personal, alive
 from support.model import Model
 from support.site import Site
 
@@ -13,6 +15,16 @@ from support.site import Site
 def pytest_runtest_setup(item):
     if item.get_closest_marker("root") and os.geteuid() != 0:
         pytest.skip("needs root")
+
+
+def pytest_sessionfinish(session):
+    """Removes the test cgroups of agents that were killed as they started."""
+    positions = () if hasattr(session.config, "workerinput") else own_positions().values()
+    for position in positions:
+        for group in position.folder.glob("cosched-probe-*"):
+            if not alive(int(group.name.rpartition("-")[2])):
+                with suppress(OSError):
+                    group.rmdir()
 
 
 @pytest.fixture

@@ -8,8 +8,11 @@ import resource
 import select
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -22,6 +25,7 @@ from cosched_agent.supervisor.owner import Owner
 from cosched_agent.supervisor.plan import EXIT, read_record
 from cosched_agent.supervisor.spawn import fast_spawn, rlimits
 from support.paths import FIXTURES
+from support.standins.shared_library import build_library
 from support.supervised import ME, NOBODY, either_owner
 
 LIMITS = "echo $(ulimit -Ss) $(ulimit -Sn) $(ulimit -St)"
@@ -196,6 +200,22 @@ def test_the_name_service_is_asked_again_only_once_its_answer_is_old(monkeypatch
 def test_a_users_groups_are_listed_however_many(monkeypatch):
     monkeypatch.setattr(kernel, "_USUAL_GROUPS", 0)
     assert kernel.group_list("nobody", 2**32 - 2) == [2**32 - 2, *os.getgrouplist("nobody", 1)[1:]]
+
+
+def test_other_threads_run_while_the_name_service_stalls(tmp_path):
+    library = tmp_path / "stalled_directory.so"
+    build_library(Path(__file__).with_name("stalled_directory.c"), library)
+    script = """if True:
+        import os, socket, threading
+        from cosched_agent.supervisor import kernel
+        ours, theirs = socket.socketpair()
+        os.dup2(theirs.fileno(), 100)
+        threading.Thread(target=lambda: ours.send(ours.recv(1))).start()
+        print(kernel.group_list("ada", 7))
+    """
+    environment = os.environ | {"LD_PRELOAD": str(library)}
+    listed = subprocess.check_output([sys.executable, "-c", script], env=environment, timeout=60)
+    assert listed == b"[7]\n"
 
 
 def test_a_spool_of_release_0_3_0_opens_and_its_attempt_can_be_swept(node, tmp_path):
