@@ -77,12 +77,13 @@ def _body(report: Report) -> Iterator[str]:
     else:
         yield "<p class=empty>No job ran in this period.</p>"
     if report.replays:
-        which = "Every column is" if report.simulated else "The first column is real. The rest are"
+        recorded = not report.compared()[0].simulated
+        which = "The first column is real. The rest are" if recorded else "Every column is"
         yield _heading("The same jobs under other policies", f"{which} simulated.")
         yield '<div class=pair><div class=chart id="policy-use"></div>'
         yield '<div class=chart id="policy-waits"></div></div>'
         table = formatting.policies(report)
-        marks = ["", *(" (simulated)" * each.simulated for each in (report, *report.replays))]
+        marks = ["", *(" (simulated)" * each.simulated for each in report.compared())]
         yield _table(table._replace(header=list(map(str.__add__, table.header, marks))))
     if report.leaks:
         yield _heading(

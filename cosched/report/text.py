@@ -29,7 +29,8 @@ def lines(report: Report) -> Iterator[str]:
         yield ""
         yield from _charts(report)
     if report.replays:
-        simulated = "all simulated" if report.simulated else "simulated beside what was recorded"
+        recorded = not report.compared()[0].simulated
+        simulated = "simulated beside what was recorded" if recorded else "all simulated"
         yield from ("", f"The same jobs under other policies, {simulated}:")
         yield from _table(formatting.policies(report))
     tables = [

@@ -10,6 +10,7 @@ import pytest
 
 from cosched.base.errors import BadInputError
 from cosched.cli.analysis.simulate import simulate
+from cosched.report import page, text
 from cosched.report.build import ReportOptions, make
 from cosched.simulate import engine
 from cosched.simulate.formats import pbs_log, sacct
@@ -384,3 +385,6 @@ def test_a_wait_beside_idle_nodes_is_not_shown_as_a_gain(tmp_path, capsys, block
     assert ("cannot be compared" in " ".join(lines)) == bool(share)
     report = make(ReportOptions(files=[log], nodes=nodes, replays="cosched"), time.time()).report
     assert [each.policy for each in report.compared()] == [None, "cosched"][bool(share) :]
+    html, plain = "".join(page._body(report)), "\n".join(text.lines(report))
+    assert "cosched (simulated)" in html
+    assert ("The first column is real" in html, "beside what was" in plain) == (not share,) * 2
