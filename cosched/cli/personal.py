@@ -37,7 +37,8 @@ def up(argv: list[str]) -> int:
         "cosched up",
         "Start a single-user cluster, and return when it can run jobs. It uses this machine or,\n"
         "inside a Slurm or PBS job, that job's cores, memory and GPUs on all of its nodes.\n"
-        "With no options it keeps its previous nodes, and restarts any service that has died.\n"
+        "With no options it keeps its previous nodes, and restarts any service that has died\n"
+        "or runs an older release, which disturbs no job.\n"
         "Its folder is $COSCHED_HOME: by default ~/.local/state/cosched, or one per allocation.",
         "cosched up\ncosched up --emulate nodes=2,cores=8,gpus=2,mem=16G\n"
         "cosched up -- ./submit-everything.sh",

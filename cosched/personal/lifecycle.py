@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+from cosched.base import __version__
 from cosched.base.errors import BadInputError, CoschedError, UnreachableError
 from cosched.base.home import Home
 from cosched.base.output import say
@@ -22,6 +23,7 @@ from cosched.net.framing import frame
 from cosched.personal import layout
 from cosched.personal.services import STOP_S, Services
 from cosched.protocol.calls import Ping
+from cosched.protocol.releases import is_older
 from cosched.protocol.views import ClusterView
 from cosched.service import cluster_processes
 from cosched.service.polling import wait_until
@@ -61,6 +63,8 @@ def start(home: Home, nodes: layout.Nodes | None, pools: layout.Pools | None = N
         layout.share_temporary_folders(home)
         try:
             view = _ensure_running(home, services, home.agents())
+            if _stop_outdated(home, services, view):
+                view = _ensure_running(home, services, home.agents())
         except CoschedError:
             if not was_up:
                 services.stop([*home.agents(), "daemon"])
@@ -122,6 +126,19 @@ def check_host(home: Home, *, force: bool = False) -> None:
             "run this there, or if that host is down, run `cosched down --force` here first"
         )
     host_file.remove(home)
+
+
+def _stop_outdated(home: Home, services: Services, view: ClusterView) -> bool:
+    """Stops the services that run an older release than this command. Their jobs run on."""
+    versions = {f"agent-{node.name}": node.version for node in view.nodes}
+    versions["daemon"] = view.version
+    old = [n for n in services.names if is_older(versions.get(n) or __version__, __version__)]
+    if old:
+        # The old daemon serves on if this release refuses its settings.
+        read_settings(home.config("daemon"), DaemonSettings)
+        say(f"restarting as release {__version__}: {', '.join(old)}")
+        services.stop(old)
+    return bool(old)
 
 
 def _end_orphans(home: Home) -> bool:

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 import tomli_w
 
+from cosched.base import __version__
 from support.cluster import Personal, alive, eventually, until
 from support.mpis import build
 from support.release import RELEASES, Installation
@@ -57,6 +58,27 @@ def queue_a_workflow(cluster):
     return command
 
 
+def start_the_dead(cluster, installation):
+    """As `cosched up` does, but the older services stay, as they may at a site."""
+    script = (
+        "from cosched.personal import lifecycle; lifecycle._stop_outdated = lambda *_: False; "
+        "from cosched.cli.personal import up; up([])"
+    )
+    shell(cluster, f"{installation.bin}/python -c '{script}'")
+
+
+def test_up_restarts_the_services_of_an_older_release_and_jobs_run_on(old, installation):
+    job, pid = old.running(f"{STARTED}; {until('go')}")
+    installation.upgrade()
+    assert f"as release {__version__}: daemon, agent-node1, agent-node2" in old.run("up").stderr
+    status = json.loads(old.run("status", "--json").stdout)
+    assert {each["version"] for each in (status, *status["nodes"])} == {__version__}
+    assert "restarting" not in old.run("up").stderr
+    assert alive(pid)
+    old.open("go")
+    assert (old.ended(job)["state"], old.read("starts")) == ("completed", f"{job}\n")
+
+
 def test_a_busy_cluster_loses_nothing(old, installation):
     cluster, mpirun = old, build("mpich-pypi", old)
     done, failed = cluster.submit(f"{STARTED}; echo kept"), cluster.submit(f"{STARTED}; exit 3")
@@ -100,7 +122,7 @@ def test_a_busy_cluster_loses_nothing(old, installation):
             # It ends while its node has no agent, so only the old supervisor's record tells.
             cluster.open("gpu-ends")
             eventually(lambda: not alive(gpu_pid), "the GPU job's end")
-        cluster.up()
+        start_the_dead(cluster, installation)
         newer.append(shell(cluster, f"sbatch --parsable -w node1 --wrap '{STARTED}; srun true'"))
         cluster.run("wait", newer[-1])
 
