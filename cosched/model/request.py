@@ -108,6 +108,8 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=
     )
     # No other job shares the job's nodes.
     exclusive: bool = False
+    # It is exclusive only to have all of their memory, so it gets no GPU that it did not ask for.
+    for_memory: bool = False
     # It said how many cores a rank has, where the groups do not show that. So an exclusive job's
     # threads do not fill the node, and a GPU that its queue implies brings no more cores.
     names_cores: bool = False

@@ -142,7 +142,8 @@ def _gets_every_gpu(cluster: Cluster, job: Job) -> bool:
     They were not counted when the job was admitted, so it gets none where GPUs are rationed.
     """
     spec, ledger = job.spec, cluster.ledger
-    if spec.dialect != "slurm" or spec.request.declines_gpus or ledger.guarantees.milli:
+    declines = spec.request.declines_gpus or spec.request.for_memory
+    if spec.dialect != "slurm" or declines or ledger.guarantees.milli:
         return False
     rules = ledger.rules_for(job.record.owner.name, spec)
     wants_share = any(group.gpu_milli < WHOLE_GPU for group in spec.request.groups)

@@ -91,7 +91,7 @@ def resolve_size(settings: Settings, nodes: int = 1) -> Size:
         groups = _with_implied_gpus(settings, shape, groups, laid_out)
     groups = [_with_constraints(settings, group) for group in groups]
     groups = [_with_defaults_marked(settings, shape, group) for group in groups]
-    if settings.exclusive:
+    if exclusive := settings.exclusive or settings.all_memory:
         names_cores = bool(settings.rank_cores or cores)
     else:
         may_get_gpus = not (states_gpus or any(group.gpus for group in groups))
@@ -99,7 +99,8 @@ def resolve_size(settings: Settings, nodes: int = 1) -> Size:
         names_cores = may_get_gpus and any(_names_cores(settings, shape, g) for g in one_each)
     request = Request(
         groups=tuple(_on_host(settings, groups)),
-        exclusive=settings.exclusive,
+        exclusive=exclusive,
+        for_memory=exclusive and not settings.exclusive,
         threads_per_core=settings.threads_per_core,
         max_switches=settings.max_switches,
         switch_wait_s=settings.switch_wait_s,
@@ -267,7 +268,7 @@ def _with_defaults_marked(settings: Settings, shape: Shape, group: ChunkGroup) -
 
     More ranks than GPUs count as a number of cores, since scripts write `-n 4` to get four.
     """
-    if not group.gpus or settings.exclusive:
+    if not group.gpus or settings.exclusive or settings.all_memory:
         return group
     names_cores = group.ranks > group.gpus or _names_cores(settings, shape, group)
     return replace(group, default_cores=not names_cores, default_memory=not group.memory_mib)

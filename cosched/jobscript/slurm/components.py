@@ -110,6 +110,7 @@ def joined_size(settings: Settings, later: Sequence[Settings]) -> Size:
         sizes[0].request,
         groups=tuple(groups),
         exclusive=exclusive,
+        for_memory=exclusive and all(s.request.for_memory for s in sizes if s.request.exclusive),
         declines_gpus=any(size.request.declines_gpus for size in sizes),
     )
     return Size(request, True, request.memory_mib, sizes[0].options)

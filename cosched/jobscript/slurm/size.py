@@ -42,8 +42,7 @@ def slurm_shape(settings: Settings, least_nodes: int) -> Shape:
     shape.counted = bool(_COUNTS & settings.amounts.keys() or counts.nodes or counts.tasks)
     if not settings.amounts.keys().isdisjoint(_GPUS):
         shape.stated.add("gpus")
-    # Zero means all of a node's memory, which only an exclusive job can be given.
-    settings.exclusive |= any(
+    settings.all_memory = any(
         name in settings.amounts and not _number(settings, name) for name in ("mem", "mem-per-cpu")
     )
     most_nodes = 0 if settings.nodes else _number(settings, "most-nodes")

@@ -86,6 +86,8 @@ def test_a_range_of_nodes_gives_the_fewest_and_says_so():
 def test_all_of_a_node_is_an_exclusive_job(options):
     request = submit("", slurm(options)).spec.request
     assert (request.exclusive, request.memory_mib) == (True, None)
+    assert request.for_memory == ("mem" in options)
+    assert not submit("", slurm(f"{options} --exclusive")).spec.request.for_memory
 
 
 def test_nodes_can_be_named_and_avoided(tmp_path):
