@@ -17,8 +17,8 @@ class Membership:
         return [q.name for q in queues if q.nodes is None or node.name in _names(q.nodes)]
 
     def features(self, node: NodeView) -> list[str]:
-        own = {name for name, nodes in self._site.features.items() if node.name in _names(nodes)}
-        return sorted(own | ({"emulated"} if node.emulated else set()))
+        features = self._site.features.items()
+        return sorted(name for name, nodes in features if node.name in _names(nodes))
 
     def reservations(self, node: NodeView) -> list[ReservationView]:
         return [r for r in self._reservations if r.nodes == "all" or node.name in _names(r.nodes)]

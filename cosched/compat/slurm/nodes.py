@@ -121,10 +121,6 @@ def reason(node: NodeView) -> str | None:
     return node.reason or ("Not responding" if node.state == "unreachable" else None)
 
 
-def features(node: NodeView) -> list[str]:
-    return list(dict.fromkeys([*["emulated"] * node.emulated, *node.features]))
-
-
 def gres(node: NodeView, *, used: bool = False) -> str | None:
     """Formats the node's GRES. With `used`, a partly allocated GPU counts as one."""
     if used:

@@ -50,7 +50,8 @@ def why_ineligible(group: ChunkGroup, node: Node) -> Ineligible | None:
 def labels_of(policy: Policy, name: str, hardware: Hardware) -> Labels:
     """Returns a node's features, found or set, and its queues."""
     named = (each.features | each.gpu_features for each in policy.nodes if each.names.covers(name))
-    features = gpu_features(hardware.gpus).union(hardware.features, *named)
+    found = *hardware.features, *["emulated"] * hardware.emulated
+    features = gpu_features(hardware.gpus).union(found, *named)
     queues = policy.queues_on(name)
     is_kept = any(policy.queue(each).keeps_nodes for each in queues)
     return _shared(Labels(features, queues if is_kept else queues | {UNKEPT}))

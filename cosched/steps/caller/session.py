@@ -206,7 +206,10 @@ class Session:
             raise CoschedError(f"{node} cannot connect to {target}")
         # Once a server has connected, its loss is reported through the channel.
         if code and node not in self.hellos:
-            cause = refusal or f"its server exited with status {code}; see the job's log"
+            cause = refusal or (
+                f"its server exited with status {code}; see the job's log, and "
+                f"`cosched why {self._attempt.task}`"
+            )
             raise CoschedError(f"cannot start on {node}: {cause}")
 
 

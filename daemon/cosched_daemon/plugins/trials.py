@@ -29,7 +29,7 @@ class Trials(Plugin):
         trial = Trial(
             number=job.number,
             queue=job.spec.queue,
-            cores=job.spec.request.cores,
+            cores=sum(each.cores for each in plan.holds.values()) if plan else 0,
             start=plan.start if plan else None,
             nodes=tuple(plan.holds) if plan else (),
             warnings=(*job.spec.warnings, *spec.hints[len(call.spec.hints) :]),

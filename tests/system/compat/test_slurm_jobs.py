@@ -21,6 +21,10 @@ def test_test_only_plans_a_job_behind_the_others_and_queues_nothing(sh):
     minutes = [(datetime.fromisoformat(at).timestamp() - time.time()) / 60 for at in planned]
     assert minutes == pytest.approx([90, 60], abs=2)
     assert sh.lines("squeue -h -o %i -S i") == [job, waiting]
+    cores = sh(f"squeue -h -o %C -j {job}").strip()
+    assert (
+        f"using {cores} processors" in sh.run("sbatch --test-only -N2 --exclusive --wrap :").stderr
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,9 +98,18 @@ def test_an_unknown_field_is_reported_and_the_rest_are_printed(sh):
     assert sh("squeue -h -o '%i %^'") == f"{job} %^\n"
 
 
-@pytest.mark.parametrize(("options", "gpus"), [("", 2), ("--gres gpu:1", 2), ("--gpus 0", 0)])
+@pytest.mark.parametrize(
+    ("options", "gpus"),
+    [
+        ("--exclusive -C emulated", 2),
+        ("--exclusive --gres gpu:1", 2),
+        ("--exclusive --gpus 0", 0),
+        ("--mem 0", 0),
+        ("--mem 0 --gres gpu:1", 1),
+    ],
+)
 def test_an_exclusive_job_gets_the_nodes_gpus_unless_it_declines(sh, options, gpus):
-    job = sh.becomes(sh.sbatch(FOREVER, f"--exclusive {options}"), "RUNNING")
+    job = sh.becomes(sh.sbatch(FOREVER, options), "RUNNING")
     held = sh(f"sacct -nXP -o alloctres -j {job}")
     assert ("cpu=4" in held, re.findall(r"gpu=(\d)", held)) == (True, [str(gpus)] * bool(gpus))
 

@@ -22,7 +22,7 @@ def _joined(parts: tuple[int, ...], between: str = "/") -> str:
 
 
 def _features(node: NodeView) -> str:
-    return ",".join(nodes.features(node)) or NULL
+    return ",".join(node.features) or NULL
 
 
 def _free_memory(node: NodeView) -> int | str:

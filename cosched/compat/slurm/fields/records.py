@@ -161,7 +161,7 @@ def _holdings(row: Row, gpu_nodes: Mapping[str, NodeView]) -> Record:
 
 def node_record(node: NodeView, site: SiteView, *, details: bool) -> Record:
     sockets, cores, threads = nodes.layout(node)
-    features, free_mib = ",".join(nodes.features(node)) or NULL, nodes.free_memory_mib(node)
+    features, free_mib = ",".join(node.features) or NULL, nodes.free_memory_mib(node)
     order = node.drain_order
     signed = f" [{order.user}@{values.moment(order.at)}]" if order else ""
     used: Record = [{"GresDrain": "N/A"}, {"GresUsed": nodes.gres(node, used=True) or NULL}]
