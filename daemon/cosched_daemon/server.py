@@ -298,7 +298,7 @@ class Server:
         if self._host.store_fault and node and not self._paused_ticks:
             self._cluster.save_node(node)  # Only a write shows that the store works again.
         effects = self._cluster.take_effects()
-        stores = effects.jobs or effects.tasks or effects.nodes
+        stores = effects.jobs or effects.amended or effects.tasks or effects.nodes
         if self._host.store_fault and not stores:
             effects.usage.clear()  # Or each rebuild's fair-share records would force another.
         if will_reply or stores or effects.usage or effects.orders or self._sessions.welcomes_due:

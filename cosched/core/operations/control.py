@@ -1,6 +1,6 @@
 """Cancels, holds, requeues, suspends and signals jobs, for their owner or an administrator."""
 
-from cosched.base.bitset import bitset
+from cosched.base.bitset import as_bytes, bitset
 from cosched.base.errors import CoschedError, DeniedError
 from cosched.core.execution import adjustments, lifecycle
 from cosched.core.state.cluster import Cluster
@@ -46,6 +46,7 @@ def _apply(
     match verb:
         case "cancel" | "drop":
             reason = f"cancelled {by}"
+            _keep_cancelled(cluster, job, mask)
             for task in running if verb == "cancel" else ():
                 lifecycle.stop(cluster, task, State.CANCELLED, reason, now)
             lifecycle.drop(cluster, job, mask, reason, now)
@@ -100,6 +101,13 @@ def signal(
     if missed:
         more = f"; nor did {len(missed) - 1} more of its tasks" if missed[1:] else ""
         raise CoschedError(missed[0] + more)
+
+
+def _keep_cancelled(cluster: Cluster, job: Job, mask: int) -> None:
+    """Keeps the tasks that a failed dependency cancelled from coming back when it is repaired."""
+    if job.never_ready & mask:
+        job.record.never_ready = as_bytes(job.never_ready & ~mask)
+        (cluster.effects.amended if job.ended else cluster.effects.jobs)[job.number] = job.record
 
 
 def _hold(cluster: Cluster, job: Job, target: JobId, holder: Holder) -> None:

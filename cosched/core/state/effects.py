@@ -66,6 +66,8 @@ Order = Launch | Assign | Adjust | Stop | Extend | Forget | Signal
 
 class Effects(Struct):
     jobs: dict[int, JobRecord] = {}
+    # Changes to jobs that have ended. They are only stored, or the jobs would end a second time.
+    amended: dict[int, JobRecord] = {}
     tasks: dict[JobId, Task] = {}
     # None removes the node.
     nodes: dict[str, NodeRecord | None] = {}

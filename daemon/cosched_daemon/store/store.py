@@ -100,7 +100,7 @@ class Store(Reader):
 
         Even with nothing to store, it returns only if this is still the state's writer.
         """
-        if not (effects.jobs or effects.tasks or effects.nodes or effects.usage):
+        if not (effects.jobs or effects.amended or effects.tasks or effects.nodes or effects.usage):
             self.confirm()
             return
         if new_jobs and self.stale_reason:
@@ -137,6 +137,8 @@ class Store(Reader):
             last = effects.jobs[max(job.number for job in new_jobs.values())]
             following = last.number + last.spec.numbers_taken
             self._db.execute("UPDATE cluster SET next_job = ?", following)
+        if amended := effects.amended.items():
+            write(_PUT_JOB, ((n, 1, _encode(job)) for n, job in amended if n not in effects.jobs))
         jobs = effects.jobs.items()
         write(_PUT_JOB, ((n, int(job.ended_at is not None), _encode(job)) for n, job in jobs))
         if reopened := [job for _, job in jobs if job.reopened]:

@@ -61,6 +61,7 @@ ONCE_FAILED = {
     33334: "a requeue would close a circle of dependencies",
     42385: "a node returns with a success after the job has restarted",
     60187: "the same, but the launch of that restart was lost",
+    68091: "a job is cancelled after its dependency has failed",
 }
 
 

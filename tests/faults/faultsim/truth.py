@@ -135,10 +135,6 @@ class Truth:
         """A suspension lifts the job's own bound on frozen time, and no other job's."""
         return self._by_number[task_id.job].was_asked(task_id, "suspend")
 
-    def _may_rerun(self, job, task_id):
-        anywhere = any(verb == "rerun" for each in self.jobs.values() for verb, _ in each.asked)
-        return job.was_asked(task_id, "rerun") or (anywhere and bool(job.spec.dependencies))
-
     def adjusted(self, processes, adjustment):
         attempt, job = processes.attempt, processes.job
         self._timeline.note("suspension" if adjustment["suspended"] else "adjustment", attempt)
@@ -208,7 +204,7 @@ class Truth:
         listed, nodes = list(dict.fromkeys(processes.nodefile)), self._nodes_of[attempt]
         require(listed == [each.name for each in nodes], 1, "{} is told of {}", attempt, listed)
         require(processes.uid == job.owner.uid, 6, "{} runs as uid {}", attempt, processes.uid)
-        for task, attempts in () if self._may_rerun(job, attempt.task) else self._cancels[job]:
+        for task, attempts in () if job.was_asked(attempt.task, "rerun") else self._cancels[job]:
             late = task in (None, attempt.task.task) and attempt[1] > attempts.get(attempt.task, 0)
             require(not late, 1, "{} started after its cancel was confirmed", attempt)
         node.processes[attempt] = processes

@@ -70,6 +70,20 @@ def test_requeueing_a_failed_parent_brings_back_its_whole_chain(bench, caplog):
     assert bench.states(last, both, unwanted) == ["completed", "completed", "cancelled"]
 
 
+def test_a_dependent_that_is_cancelled_after_its_parent_failed_does_not_come_back(bench):
+    first = bench.add()
+    needs = after("afterok", first.job)
+    unwanted, some = bench.add(dependencies=needs), bench.add(dependencies=needs, array=array(1, 2))
+    behind = bench.add(dependencies=after("afterok", unwanted.job))
+    bench.finish(first, 1)
+    tasks = [JobId(some.job, index) for index in (1, 2)]
+    assert not bench.control("cancel", [unwanted, tasks[0]])
+    bench.restart()
+    bench.connect("n1")
+    assert not requeue(bench, first)
+    assert bench.states(unwanted, behind, *tasks) == ["cancelled"] * 3 + ["pending"]
+
+
 def test_a_requeue_that_would_close_a_circle_of_dependencies_is_refused(bench):
     first = bench.add(hold=True)
     second = bench.add(dependencies=after("afterany", first.job))
