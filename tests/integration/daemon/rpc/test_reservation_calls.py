@@ -104,7 +104,7 @@ def test_a_bad_one_in_the_file_is_refused_with_its_line_and_changes_nothing(star
     bench = start(MONTHLY)
     bench.user = ADMIN.user
     bench.config.write_text(MONTHLY.replace("First Tuesday", "sometimes"))
-    with pytest.raises(BadInputError, match="line 2: reservations: patching: 'sometimes' is not"):
+    with pytest.raises(BadInputError, match="line 7: repeat: 'sometimes' is not"):
         bench.call(calls.Reload(), Reloaded)
     assert bench.cluster.policy.reservations["patching"].repeat == "first tuesday"
 
