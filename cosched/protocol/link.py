@@ -150,6 +150,8 @@ class LaunchOrder(_AttemptOrder, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if len(self.shares) != len(self.addresses):
             raise ValueError("a launch needs an address for each share")
+        if len(self.gpu_indices) not in (0, len(self.shares)):
+            raise ValueError("a launch needs the GPUs' positions for each share, or for none")
         if sum(abs(share.ranks) for share in self.shares) > MOST_RANKS:
             raise ValueError("a launch has more ranks than a host file can list")
 
