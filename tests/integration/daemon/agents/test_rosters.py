@@ -106,3 +106,12 @@ def test_any_names_and_counts_come_back_in_their_order(seed):
 def test_a_damaged_roster_is_refused(packed):
     with pytest.raises(BadInputError, match="list of the job's nodes is damaged"):
         roster.unpacked(order_for(replace(SHARE, node="n1"), packed))
+
+
+def test_a_launch_that_lists_the_gpus_of_too_few_or_too_many_nodes_is_not_read():
+    order = msgspec.to_builtins(order_for(SHARE, b""), builtin_types=[bytes, msgspec.Raw])
+    two = order | {"shares": order["shares"] * 2, "addresses": ["a", "b"]}
+    for count in 1, 3:
+        data = msgspec.msgpack.encode(two | {"gpu_indices": [[0]] * count})
+        with pytest.raises(msgspec.ValidationError, match="GPUs' positions"):
+            msgspec.msgpack.decode(data, type=link.LaunchOrder)
