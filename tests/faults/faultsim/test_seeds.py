@@ -62,6 +62,7 @@ ONCE_FAILED = {
     42385: "a node returns with a success after the job has restarted",
     60187: "the same, but the launch of that restart was lost",
     68091: "a job is cancelled after its dependency has failed",
+    87124: "a job in a borrower's way ignores SIGTERM on two nodes",
 }
 
 

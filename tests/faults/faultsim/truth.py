@@ -41,7 +41,7 @@ def require(holds, rule, fact, *about):
 
 
 class Truth:
-    def __init__(self, timeline, max_frozen_s, delaying_faults):
+    def __init__(self, timeline, max_frozen_s, grace_s, delaying_faults):
         self.nodes = {}
         self.jobs = {}
         # The site's, if the seed has any.
@@ -50,6 +50,9 @@ class Truth:
         self.blemished = set()
         self._timeline = timeline
         self._max_frozen_s, self._delaying_faults = max_frozen_s, delaying_faults
+        self._grace_s = grace_s
+        # The nodes where a job's grace began only once its batch host's was over.
+        self._second_grace = set()
         # For each borrower: since when its processes are frozen, and for how long they were before.
         self._frozen_at, self._frozen_s = {}, Counter()
         self._by_number = {}
@@ -162,7 +165,8 @@ class Truth:
         if not (delayed or self._was_suspended(attempt.task)):
             self._timeline.reached["freeze with no fault to excuse it"] += 1
             seconds, fact = self._frozen_s[attempt], "{} was frozen for {:.1f} s"
-            require(seconds <= self._max_frozen_s, "max_frozen", fact, attempt, seconds)
+            late_s = self._grace_s * (self._nodes_of[attempt][0] in self._second_grace)
+            require(seconds <= self._max_frozen_s + late_s, "max_frozen", fact, attempt, seconds)
 
     def _lost_a_node(self, task):
         """How the attempt ended may never reach the daemon, or only after the next has begun."""
@@ -230,6 +234,8 @@ class Truth:
         gives_way = reason.startswith(("preempted for", "requeued:"))
         if gives_way:
             self._timeline.note("filler evicted" if processes.filling else "preemption", attempt)
+        if reason == "its walltime ran out" and job.ignores_sigterm and not processes.head:
+            self._second_grace.add(processes.node)
         justified = (
             job.was_asked(attempt.task, "cancel", "requeue", "rerun")
             or (gives_way and (job.spec.preemptible or job.spec.filler))

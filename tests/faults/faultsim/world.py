@@ -42,7 +42,8 @@ class World:
     def __init__(self, seed, disk):
         self.seed, self.violation, self.staged = seed, None, None
         timeline = self.timeline = Timeline(seed)
-        truth = self._truth = Truth(timeline, int(_SETTINGS.max_frozen), DELAYING)
+        bounds_s = int(_SETTINGS.max_frozen), int(_SETTINGS.grace)
+        truth = self._truth = Truth(timeline, *bounds_s, DELAYING)
         settings = replace(_SETTINGS, fence_command=Path("/fence") if seed % 3 == 0 else None)
         # Heartbeats are as rare as `node_timeout` lets them be: see `simulation`.
         if seed % 5 == 4:
