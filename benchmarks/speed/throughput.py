@@ -29,7 +29,7 @@ def measure(folder: Path, scale: float = 1) -> list[Row]:
                         rates[each.name].append(_rate(each, count, as_array))
             ours, slurm, hyperqueue = ((n, median(each)) for n, each in rates.items())
             what = f"{count:,} trivial jobs, {how}"
-            rows.append(Row(what, ours[1], "jobs/s", slurm, at_least=8 if as_array else None))
+            rows.append(Row(what, ours[1], "jobs/s", slurm, at_least=8))
             rows.append(
                 Row(what, ours[1], "jobs/s", hyperqueue, at_least=0.75 if as_array else 0.7)
             )
