@@ -8,7 +8,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from itertools import cycle
+from itertools import chain, cycle
 from pathlib import Path
 
 import msgspec
@@ -41,11 +41,12 @@ nodes) and walltimes, and are freezable; each step ends the next job and tops th
 stops after a fixed amount of work and the next goes on, so the time for all the passes of one step
 is given too. The site's rules are 50 queues with limits, of which ten keep a lab's nodes; 2,000
 accounts in two levels with caps, budgets and guaranteed GPUs, for 5,000 users; and 100
-reservations over the next week, of nodes or parts of nodes, with a monthly maintenance window."""
+reservations over the next week, of nodes or parts of nodes, with a monthly maintenance window.
+Those rows pool three seeds, since they vary severalfold with the jobs that happen to run."""
 
 NODES, JOBS, SHAPES, USERS = 2000, 100_000, 1000, 200
 _SITE_QUEUES, _SITE_ACCOUNTS, _SITE_DEPARTMENTS, _SITE_USERS = 50, 2000, 40, 5000
-_SITE_LAB_QUEUES, _SITE_RESERVATIONS = 10, 100
+_SITE_LAB_QUEUES, _SITE_RESERVATIONS, _SITE_SEEDS = 10, 100, (1, 2, 3)
 STEPS, _ARRAY_STEPS = 1000, 900
 WALLTIMES_S = (900, 3600, 4 * 3600, 12 * 3600, 24 * 3600, 48 * 3600)
 
@@ -261,16 +262,24 @@ def _reservations(nodes: int) -> Iterator[AdvanceReservation]:
 
 
 def means_ms(policy: Policy | None, nodes: int, jobs: int, shapes: int, steps: int) -> list[float]:
-    """Of a pass, and of all the passes of a step."""
-    world, _ = filled(nodes, jobs, shapes, policy, _SITE_USERS)
-    return [statistics.fmean(each) for each in churn(world, jobs, steps)]
+    """Of a pass, and of all the passes of a step. Which jobs happen to run matters much."""
+    runs = [
+        churn(filled(nodes, jobs, shapes, policy, _SITE_USERS, seed)[0], jobs, steps)
+        for seed in _SITE_SEEDS
+    ]
+    return [statistics.fmean(chain(*each)) for each in zip(*runs, strict=True)]
 
 
 def filled(
-    nodes: int, jobs: int, shapes: int, policy: Policy | None = None, users: int = USERS
+    nodes: int,
+    jobs: int,
+    shapes: int,
+    policy: Policy | None = None,
+    users: int = USERS,
+    seed: int = 1,
 ) -> tuple[World, list[float]]:
     """The jobs wait for one parent, whose end releases them all onto an empty cluster."""
-    world = World(nodes, shapes, policy=policy, users=users)
+    world = World(nodes, shapes, seed, policy, users)
     first = JobSpec(name="first", walltime_s=60)
     parent = submit(world.cluster, first, Caller(User(1, "first")), {}, 0)
     world.settle()
